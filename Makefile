@@ -12,7 +12,7 @@ export PATH := $(TOOLS_DIR)/bin:$(PATH)
 export CGO_ENABLED := 0
 export GOFLAGS := -trimpath -buildvcs=false
 
-.PHONY: build demo test lint generate e2e bench fuzz dist clean
+.PHONY: build demo test lint generate compat e2e hosts bench fuzz dist record-release clean
 
 build:
 	go build -ldflags '-X $(MODULE)/internal/version.stamp=$(VERSION)' -o bin/ ./cmd/...
@@ -61,6 +61,9 @@ fuzz:
 
 dist:
 	cd deploy/dist && go run . -root ../.. -out "$(DIST)" -version "$(VERSION)" -platforms "$(PLATFORMS)"
+
+record-release:
+	test/released/record.sh "$(COMMIT)"
 
 clean:
 	rm -rf bin dist

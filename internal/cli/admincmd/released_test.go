@@ -1,0 +1,15 @@
+package admincmd
+
+import (
+	"testing"
+
+	"github.com/kubeletca/kubelet-ca/internal/inspect"
+	"github.com/kubeletca/kubelet-ca/internal/probe"
+	"github.com/kubeletca/kubelet-ca/test/released"
+)
+
+func TestReleasedJSON(t *testing.T) {
+	released.Keep(t, "admin-json",
+		released.JSON[statusReport]("ca status"), released.JSON[bundleReport]("ca bundle"), released.JSON[planReport]("any change"),
+		released.JSON[nodesReport]("nodes list"), released.JSON[inspect.Report]("inspect"), released.Values[probe.Verdict](t, "verdict"))
+}

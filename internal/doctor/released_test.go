@@ -1,0 +1,21 @@
+package doctor
+
+import (
+	"testing"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	dynamicfake "k8s.io/client-go/dynamic/fake"
+	"k8s.io/client-go/kubernetes/fake"
+
+	"github.com/kubeletca/kubelet-ca/test/released"
+)
+
+func TestReleasedJSON(t *testing.T) {
+	var names []string
+	empty := &Cluster{Client: fake.NewSimpleClientset(), Dynamic: dynamicfake.NewSimpleDynamicClient(runtime.NewScheme())}
+	for _, c := range empty.Examine(t.Context()).Checks {
+		names = append(names, "doctor .checks[].name = "+c.Name)
+	}
+	released.Keep(t, "doctor-json", names, released.JSON[Report]("doctor"), released.JSON[Preflight]("doctor --preflight"),
+		released.Values[Answer](t, "doctor .answer"), released.Values[result](t, "doctor .checks[].result"))
+}

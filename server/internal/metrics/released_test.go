@@ -1,0 +1,17 @@
+package metrics_test
+
+import (
+	"testing"
+
+	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
+	"github.com/kubeletca/kubelet-ca/test/released"
+)
+
+func TestReleasedMetrics(t *testing.T) {
+	m := metrics.New()
+	// These have no series until something happens.
+	m.Shed.WithLabelValues("idle")
+	m.CAExpiry.WithLabelValues("id", "active")
+	m.Kubelets.WithLabelValues("ok")
+	released.Keep(t, "server-metrics", released.Metrics(t, m.Registry))
+}

@@ -1,0 +1,38 @@
+package released
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// corrected has the released lines that no longer hold because they gave a wrong result, each with its reason.
+var corrected = map[string]string{}
+
+// Keep fails the test for each line of a released list that today's lines lack. New lines are fine.
+func Keep(t testing.TB, list string, today ...[]string) {
+	t.Helper()
+	lines := slices.Compact(slices.Sorted(slices.Values(slices.Concat(today...))))
+	file := filepath.Join("names", list+".txt")
+	if r, recording := Recording(t); recording {
+		if err := errors.Join(os.MkdirAll(r.Path("names"), 0o755), os.WriteFile(r.Path(file), []byte(strings.Join(lines, "\n")+"\n"), 0o644)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for _, r := range All(t) {
+		promised, err := os.ReadFile(r.Path(file))
+		// A list may be younger than a release.
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			t.Fatal(err)
+		}
+		for line := range strings.Lines(string(promised)) {
+			if line = strings.TrimSpace(line); !slices.Contains(lines, line) && corrected[line] == "" {
+				t.Errorf("%s: release %s has %q, and programs may rely on it, but it is gone or has changed", list, r.Commit, line)
+			}
+		}
+	}
+}

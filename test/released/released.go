@@ -1,0 +1,55 @@
+// Package released holds what each released commit promised, so that tests can check that it still holds.
+//
+// A release is a folder under testdata, named for its commit. It has the release's lists of
+// public names, the files that it stored, and its source. `make record-release` writes one.
+package released
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+)
+
+// A Release is one released commit.
+type Release struct {
+	Commit string
+	dir    string
+}
+
+// Path returns the path of one of the release's files.
+func (r Release) Path(name string) string { return filepath.Join(r.dir, name) }
+
+// All returns every release.
+func All(t testing.TB) []Release {
+	t.Helper()
+	entries, err := os.ReadDir(folder(t))
+	if err != nil || len(entries) == 0 {
+		t.Fatalf("found no release in %s: %v", folder(t), err)
+	}
+	var all []Release
+	for _, entry := range entries {
+		all = append(all, Release{Commit: entry.Name(), dir: filepath.Join(folder(t), entry.Name())})
+	}
+	return all
+}
+
+// Recording returns the release that `make record-release` is writing, if it is running.
+func Recording(t testing.TB) (r Release, ok bool) {
+	commit := os.Getenv("RECORD_RELEASE")
+	return Release{Commit: commit, dir: filepath.Join(folder(t), commit)}, commit != ""
+}
+
+// Checkout returns the root of the checkout that the test runs in.
+func Checkout(t testing.TB) string {
+	t.Helper()
+	dir, err := os.Getwd()
+	for ; err == nil && dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "buf.yaml")); err == nil {
+			return dir
+		}
+	}
+	t.Fatalf("the test does not run inside a checkout: %v", err)
+	return ""
+}
+
+func folder(t testing.TB) string { return filepath.Join(Checkout(t), "test", "released", "testdata") }

@@ -12,6 +12,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
@@ -19,8 +20,11 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/hostfs"
 )
 
-// lockTimeout is ample, since the lock is never held across a call to the server or a restart.
-const lockTimeout = 10 * time.Second
+const (
+	// lockTimeout is ample, since the lock is never held across a call to the server or a restart.
+	lockTimeout = 10 * time.Second
+	kubeletDir  = "/var/lib/kubelet"
+)
 
 // An Agent looks after one kubelet. Its methods are not for concurrent use, but several processes may run at once.
 type Agent struct {
@@ -56,7 +60,7 @@ func New(config agentconfig.Config, env agentconfig.Environment) (*Agent, error)
 
 // locked runs work while no other agent may change the node's files. It finishes even if ctx has ended.
 func (a *Agent) locked(ctx context.Context, n *node, work func() error) error {
-	if err := os.MkdirAll(filepath.Dir(n.target.LockFile()), 0o755); err != nil {
+	if err := a.makeDir(filepath.Dir(n.target.LockFile())); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lockTimeout)
@@ -67,6 +71,17 @@ func (a *Agent) locked(ctx context.Context, n *node, work func() error) error {
 	}
 	defer unlock()
 	return work()
+}
+
+// makeDir makes the certificate's directory. If that means making the kubelet's own, which
+// will hold every Pod's Secrets, it gives it kubeadm's mode: kubeadm leaves one that exists as it is.
+func (a *Agent) makeDir(dir string) error {
+	if private, err := a.locate(kubeletDir); err == nil && strings.HasPrefix(dir+"/", private+"/") {
+		if err := errors.Join(os.MkdirAll(filepath.Dir(private), 0o755), os.MkdirAll(private, 0o700)); err != nil {
+			return err
+		}
+	}
+	return os.MkdirAll(dir, 0o755)
 }
 
 // prepare makes the kubelet startable, and returns whatever keeps the agent from calling a server.

@@ -3,14 +3,40 @@ package agent
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
+	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kubelet"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 )
 
-// briefTry bounds the one attempt of a kubelet that must not be kept waiting.
-const briefTry = 3 * time.Second
+const (
+	// usualTimeout covers EC2, which can be slow to list a new instance.
+	usualTimeout = 2 * time.Minute
+	// connectTimeout is how long a kubelet that can ask through the CSR API waits for a server to accept a connection.
+	connectTimeout = 5 * time.Second
+	// briefTry bounds the one attempt of a kubelet that must not be kept waiting.
+	briefTry = 3 * time.Second
+)
+
+var errServerComesLater = errors.New("this host's kubelet may be what starts the server")
+
+// BootstrapIfReady is Bootstrap, but does not fail for being too early, as every new node is for a moment.
+func (a *Agent) BootstrapIfReady(ctx context.Context) error {
+	err := a.Bootstrap(ctx)
+	if tooEarly(err) {
+		a.log.Info("it is too early for a certificate", "why", err.Error())
+		return nil
+	}
+	return err
+}
+
+// tooEarly reports whether a failure is a normal stage of a first boot.
+func tooEarly(err error) bool {
+	return errors.Is(err, kubelet.ErrNotConfigured) || errors.Is(err, errServerComesLater)
+}
 
 // Bootstrap gives a kubelet that is about to start a certificate. However it
 // ends, the kubelet can start. It fails only if there is no usable certificate.
@@ -33,20 +59,35 @@ func (a *Agent) Bootstrap(ctx context.Context) error {
 		return nil
 	}
 
-	// A control-plane kubelet may be what starts the server.
-	timeout, attempts := a.config.Timeout, 0
-	if found.defect.usable() || n.setup.ControlPlane {
-		timeout, attempts = min(timeout, briefTry), 1
-	}
-	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("gave up after %s", timeout))
-	defer cancel()
-	err = a.renew(ctx, n, found, attempts, nil)
-	switch {
+	switch err = a.renewInTime(ctx, n, found); {
 	case err == nil:
 		return nil
 	case found.defect.usable():
 		a.log.Warn("keeping the certificate for now", "problem", found.detail, "error", err.Error())
 		return nil
+	case n.setup.ControlPlane && !n.connected.Load():
+		err = fmt.Errorf("%w (%w)", err, errServerComesLater)
 	}
 	return fmt.Errorf("no certificate: %w\nThe kubelet can start without one, and `kubelet-ca-agent run` keeps trying", err)
+}
+
+// renewInTime asks for a certificate for as long as the kubelet is better off waiting.
+func (a *Agent) renewInTime(ctx context.Context, n *node, found finding) error {
+	timeout, attempts := cmp.Or(a.config.Timeout, usualTimeout), 0
+	// A control-plane kubelet may be what starts the server.
+	if found.defect.usable() || n.setup.ControlPlane {
+		timeout, attempts = min(timeout, briefTry), 1
+	}
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	if a.config.Timeout == 0 && n.mode == agentconfig.Store {
+		defer time.AfterFunc(connectTimeout, func() {
+			if !n.connected.Load() {
+				giveUp(fmt.Errorf("no server accepted a connection in %s, so the kubelet will ask through the CSR API", connectTimeout))
+			}
+		}).Stop()
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("gave up after %s", timeout))
+	defer cancel()
+	return a.renew(ctx, n, found, attempts, nil)
 }

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/kubeletca/kubelet-ca/client/agent/internal/install"
 	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
@@ -26,13 +27,17 @@ type node struct {
 	instance instance
 	state    state
 	anchor   anchor
+	// early is set while the kubelet has no set-up, and the agent's own settings stand in for it.
+	early bool
+	// connected is set once a server has accepted a connection.
+	connected atomic.Bool
 }
 
 // discover returns a node even with an error, if it got as far as the kubelet's files.
 func (a *Agent) discover(ctx context.Context) (*node, error) {
 	n := &node{}
-	var err error
-	if n.setup, n.mode, err = a.readSetup(); err != nil {
+	err := a.readSetup(n)
+	if err != nil {
 		return nil, err
 	}
 	if n.target, err = a.targetFor(n); err != nil {
@@ -44,42 +49,43 @@ func (a *Agent) discover(ctx context.Context) (*node, error) {
 	return n, err
 }
 
-// readSetup returns the kubelet's set-up, with the agent's own settings over it.
-func (a *Agent) readSetup() (kubelet.Setup, agentconfig.Mode, error) {
+// readSetup gives n the kubelet's set-up, with the agent's own settings over it.
+func (a *Agent) readSetup(n *node) error {
 	c := &a.config
 	setup, err := kubelet.Read(kubelet.Source{Root: a.root, ConfigFile: c.KubeletConfig})
-	mode := c.Mode
+	n.mode, n.early = c.Mode, errors.Is(err, kubelet.ErrNotConfigured)
 	switch {
-	case mode != agentconfig.Auto:
+	case n.mode != agentconfig.Auto:
 	case c.CertFile != "":
-		mode = agentconfig.File
+		n.mode = agentconfig.File
 	case c.CertDir != "":
-		mode = agentconfig.Store
+		n.mode = agentconfig.Store
 	case err != nil:
-		return setup, mode, fmt.Errorf("%w (--mode and the paths can stand in for its set-up)", err)
+		return fmt.Errorf("%w (--mode and the paths can stand in for its set-up)", err)
 	case setup.Mode == kubelet.SelfSigned:
-		return setup, mode, errors.New("the kubelet makes its own certificate, and would not use ours; run `kubelet-ca-agent configure` first")
+		return errors.New("the kubelet makes its own certificate, and would not use ours; run `kubelet-ca-agent configure` first")
 	default:
-		mode = agentconfig.Mode(setup.Mode)
+		n.mode = agentconfig.Mode(setup.Mode)
 	}
-	if err != nil && !errors.Is(err, kubelet.ErrNotConfigured) {
+	if err != nil && !n.early {
 		// Only explicit paths are safe to use in place of a set-up that exists but cannot be read.
 		if c.CertFile == "" && c.CertDir == "" {
-			return setup, mode, err
+			return err
 		}
 		a.log.Warn("cannot read the kubelet's set-up", "error", err)
 	}
-	setup.CertDir = cmp.Or(c.CertDir, setup.CertDir, "/var/lib/kubelet/pki")
+	setup.CertDir = cmp.Or(c.CertDir, setup.CertDir, kubeletDir+"/pki")
 	setup.CertFile, setup.KeyFile = cmp.Or(c.CertFile, setup.CertFile), cmp.Or(c.KeyFile, setup.KeyFile)
 	setup.NodeName = cmp.Or(strings.ToLower(c.NodeName), setup.NodeName)
 	setup.Port = cmp.Or(c.KubeletPort, setup.Port, 10250)
 	if len(c.NodeIPs) > 0 {
 		setup.NodeIPs = c.NodeIPs
 	}
-	if mode == agentconfig.File && setup.CertFile == "" {
-		return setup, mode, errors.New("file mode needs the kubelet's tlsCertFile, or --cert-file and --key-file")
+	if n.setup = setup; n.mode == agentconfig.File && setup.CertFile == "" {
+		// err is set if the kubelet's config, which may name the files, is yet to be written.
+		return errors.Join(errors.New("file mode needs the kubelet's tlsCertFile, or --cert-file and --key-file"), err)
 	}
-	return setup, mode, nil
+	return nil
 }
 
 func (a *Agent) targetFor(n *node) (install.Target, error) {

@@ -52,7 +52,9 @@ func (a *Agent) Run(ctx context.Context) error {
 		status := "all is well"
 		if err != nil {
 			status, wait = err.Error(), min(wait, 10*time.Second)
-			a.metrics.failures.Inc()
+			if !tooEarly(err) {
+				a.metrics.failures.Inc()
+			}
 			if refused, ok := errors.AsType[*client.Refusal](err); ok {
 				wait = max(wait, min(refused.RetryAfter, longestPause))
 			}
@@ -60,10 +62,13 @@ func (a *Agent) Run(ctx context.Context) error {
 			wait = min(wait, until)
 		}
 		if status != last {
-			if last = status; err != nil {
-				a.log.Error("not all is well", "error", status)
-			} else {
+			switch last = status; {
+			case err == nil:
 				a.log.Info(status, "stepsInAt", text.Time(due))
+			case tooEarly(err):
+				a.log.Info("waiting for the kubelet's set-up", "why", status)
+			default:
+				a.log.Error("not all is well", "error", status)
 			}
 			notify("STATUS=" + text.Clip(text.Printable(status), 200))
 		}

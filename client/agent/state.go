@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/client"
+	"github.com/kubeletca/kubelet-ca/internal/kubelet"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -157,6 +158,9 @@ func (a *Agent) readAnchor(n *node) (found anchor) {
 		path, err := a.locate(file)
 		if err == nil {
 			found.roots, err = pkiutil.ReadCertificates(path)
+		}
+		if n.early && a.config.CAFile == "" && errors.Is(err, fs.ErrNotExist) {
+			err = fmt.Errorf("%w: %w", kubelet.ErrNotConfigured, err) // kubeadm writes the CA along with the config
 		}
 		if err != nil {
 			return anchor{err: fmt.Errorf("the CA file (--ca-file or --ca-pin): %w", err)}

@@ -11,7 +11,12 @@ import (
 )
 
 // corrected has the released lines that no longer hold because they gave a wrong result, each with its reason.
-var corrected = map[string]string{}
+var corrected = map[string]string{
+	"kubelet-ca-agent --timeout defaults to 2m0s": waitedForNothing,
+	"agent timeout defaults to 2m0s":              waitedForNothing,
+}
+
+const waitedForNothing = "a kubelet that could ask for itself waited two minutes for a server that it could not reach"
 
 // Keep fails the test for each line of a released list that today's lines lack. New lines are fine.
 func Keep(t testing.TB, list string, today ...[]string) {

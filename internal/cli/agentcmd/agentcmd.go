@@ -20,12 +20,7 @@ func New() *cobra.Command {
 	root := &cobra.Command{Use: "kubelet-ca-agent", Short: "Install this node's kubelet serving certificate, and keep it valid"}
 	settings.AddFlags(root.PersistentFlags(), agentconfig.Default())
 	root.AddCommand(
-		remote(&cobra.Command{
-			Use:   "bootstrap",
-			Short: "Get a certificate before the kubelet starts",
-			Long: "Get a certificate before the kubelet starts.\n\n" +
-				"It returns at once if the one on disk is good. If it gives up it exits 1, and the kubelet can still start.",
-		}, (*agent.Agent).Bootstrap),
+		bootstrap(),
 		remote(&cobra.Command{
 			Use:   "run",
 			Short: "Keep the certificate valid, and follow the trust bundle",
@@ -72,6 +67,23 @@ func remote(cmd *cobra.Command, work func(*agent.Agent, context.Context) error) 
 		return err
 	}
 	return cmd
+}
+
+func bootstrap() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "bootstrap",
+		Short: "Get a certificate before the kubelet starts",
+		Long: "Get a certificate before the kubelet starts.\n\n" +
+			"It returns at once if the one on disk is good. If it gives up it exits 1, and the kubelet can still start.",
+	}
+	okIfEarly := cmd.Flags().Bool("ok-if-early", false,
+		"exit 0 with no certificate if the kubelet is not configured yet, or if this is a control-plane host and no server is up")
+	return remote(cmd, func(a *agent.Agent, ctx context.Context) error {
+		if *okIfEarly {
+			return a.BootstrapIfReady(ctx)
+		}
+		return a.Bootstrap(ctx)
+	})
 }
 
 func status() *cobra.Command {

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/kubeletca/kubelet-ca/internal/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/replica"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	"github.com/kubeletca/kubelet-ca/internal/version"
@@ -69,15 +70,24 @@ func (s *Server) advertised(ctx context.Context) string {
 	if s.config.Advertise != "" {
 		host = s.config.Advertise
 	} else if s.api != nil && net.ParseIP(host).IsUnspecified() {
-		// The address that faces the API server. Connecting a UDP socket sends nothing.
-		if api, err := url.Parse(s.api.Host); err == nil {
-			if conn, err := new(net.Dialer).DialContext(ctx, "udp", net.JoinHostPort(api.Hostname(), port)); err == nil {
-				host, _, _ = net.SplitHostPort(conn.LocalAddr().String())
-				_ = conn.Close()
-			}
-		}
+		host = cmp.Or(s.hostAddress(ctx, port), host)
 	}
 	return net.JoinHostPort(host, port)
+}
+
+// hostAddress returns the address that faces the API server or, if that is loopback, the address of this replica's Node.
+func (s *Server) hostAddress(ctx context.Context, port string) (host string) {
+	if api, err := url.Parse(s.api.Host); err == nil && api.Host != "" {
+		// Connecting a UDP socket sends nothing.
+		if conn, err := new(net.Dialer).DialContext(ctx, "udp", net.JoinHostPort(api.Hostname(), port)); err == nil {
+			host, _, _ = net.SplitHostPort(conn.LocalAddr().String())
+			_ = conn.Close()
+		}
+	}
+	if node, found := s.pipeline.Cluster.Node(s.config.Replica); found && net.ParseIP(host).IsLoopback() {
+		return cmp.Or(node.Host(fleet.ByIP()), host)
+	}
+	return host
 }
 
 // replicas returns the live replicas. This one is always among them, and up to date.

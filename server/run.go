@@ -45,6 +45,9 @@ func (s *Server) Run(ctx context.Context) error {
 	if s.socket != nil {
 		serving.Go(func() error { return ignore(socket.Serve(s.socket), grpc.ErrServerStopped) })
 	}
+	if s.clusterUnsure {
+		serving.Go(func() error { return s.stopIfOldCluster(failed) })
+	}
 	httpAddress := ""
 	if s.httpListener != nil {
 		httpAddress = s.httpListener.Addr().String()

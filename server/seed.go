@@ -11,13 +11,16 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
 
-func (s *Server) openKeyset(ctx context.Context) error {
-	var store keyset.Store = keyset.Directory(s.config.StateDir)
+func (s *Server) keysetStore() keyset.Store {
 	if s.config.Keyset.Store == serverconfig.Secret {
-		store = keyset.Secret{Client: s.api.Client.CoreV1(), Namespace: s.config.Namespace}
+		return keyset.Secret{Client: s.api.Client.CoreV1(), Namespace: s.config.Namespace}
 	}
+	return keyset.Directory(s.config.StateDir)
+}
+
+func (s *Server) openKeyset(ctx context.Context) error {
 	s.pipeline.Keeper = &keyset.Keeper{
-		Store: store, CacheFile: filepath.Join(s.config.StateDir, "keyset-cache.json"),
+		Store: s.keysetStore(), CacheFile: filepath.Join(s.config.StateDir, keysetCacheFile),
 		Keys: keyset.Keys{AWS: s.env.AWS}, Seed: s.seed, Log: s.log, Now: s.env.Now,
 	}
 	return s.pipeline.Keeper.Open(ctx)

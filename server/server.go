@@ -51,6 +51,8 @@ type Server struct {
 	// closers undo New, last first.
 	closers  []func() error
 	draining atomic.Bool
+	// clusterUnsure is set if the server could not tell at its start whether its state is another cluster's.
+	clusterUnsure bool
 	// awsProblem is nil until the first check, and then "" if all is well.
 	awsProblem atomic.Pointer[string]
 	// statusChanged has the replica report ahead of time.
@@ -82,7 +84,7 @@ func New(ctx context.Context, config serverconfig.Config, env serverconfig.Envir
 			s.close()
 		}
 	}()
-	for _, step := range []func(context.Context) error{s.openState, s.connect, s.buildPipeline, s.openKeyset, s.listen} {
+	for _, step := range []func(context.Context) error{s.openState, s.connect, s.setOldClusterAside, s.buildPipeline, s.openKeyset, s.listen} {
 		if err := step(ctx); err != nil {
 			return nil, err
 		}
@@ -154,7 +156,7 @@ func (s *Server) buildPipeline(ctx context.Context) (err error) {
 		return err
 	}
 	p.Cluster, err = cluster.NewView(cluster.Options{
-		API: s.api, CacheFile: filepath.Join(c.StateDir, "cluster-cache.json"), APIServerCert: c.Policy.APIServerCert, Log: s.log,
+		API: s.api, CacheFile: filepath.Join(c.StateDir, clusterCacheFile), APIServerCert: c.Policy.APIServerCert, Log: s.log,
 	})
 	if err != nil {
 		return err

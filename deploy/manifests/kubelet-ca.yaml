@@ -88,6 +88,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
   # Learn the addresses that no node may have.
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+  # Tell a new cluster from the one whose state is on the host.
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   # Check remote admins.
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
@@ -204,24 +206,26 @@ spec:
           env:
             - name: KUBELET_CA_REPLICA
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # The host's address. Until a cloud provider has initialised the Node, status.podIP
+            # is empty and the server uses loopback, while status.hostIP would keep it from starting.
             - name: KUBELET_CA_ADVERTISE
-              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: KUBERNETES_SERVICE_HOST
-              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: KUBERNETES_SERVICE_PORT
               value: "6443"
           ports:
             - {name: grpc, containerPort: 8447}
             - {name: http, containerPort: 8448}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
             periodSeconds: 2
             failureThreshold: 60
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {host: 127.0.0.1, path: /readyz, port: http}
             timeoutSeconds: 5
           resources:
             limits:

@@ -65,7 +65,7 @@ func (c *Cluster) LaunchServer(i int, env ...string) *Server {
 	all := c.AWS.Endpoint.Env(c.AWS.ServerCredentials())
 	for _, variable := range c.serverSpec.Env {
 		if from := variable.ValueFrom; from != nil {
-			variable.Value = map[string]string{"spec.nodeName": s.Name, "status.hostIP": APIAddress}[from.FieldRef.FieldPath]
+			variable.Value = map[string]string{"spec.nodeName": s.Name, "status.podIP": APIAddress}[from.FieldRef.FieldPath]
 		}
 		all = append(all, variable.Name+"="+variable.Value)
 	}

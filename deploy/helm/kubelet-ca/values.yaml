@@ -8,7 +8,7 @@ region: ""
 image:
   # Required. No image is published; docs/install-kubeadm.md shows how to push one.
   repository: ""
-  # Empty: the chart's appVersion.
+  # Empty: the chart's appVersion, which `make dist` sets to the release's.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []

@@ -3,7 +3,9 @@ package cluster
 import (
 	"crypto/x509"
 	"errors"
+	"net"
 	"net/http"
+	"os"
 	"sync/atomic"
 
 	"k8s.io/client-go/dynamic"
@@ -29,7 +31,7 @@ func Connect(kubeconfig string, inCluster bool) (*API, error) {
 	if kubeconfig != "" {
 		config, err = kube.Load(kubeconfig, "")
 	} else if inCluster {
-		config, err = rest.InClusterConfig()
+		config, err = inClusterConfig()
 	}
 	if errors.Is(err, rest.ErrNotInCluster) {
 		return nil, nil //nolint:nilnil // Having no API is a supported way to run.
@@ -44,6 +46,21 @@ func Connect(kubeconfig string, inCluster bool) (*API, error) {
 	}
 	api.Dynamic, err = dynamic.NewForConfig(config)
 	return api, err
+}
+
+// inClusterConfig uses the pod's service account. The chart names the API server by the host's address, which
+// is empty until an external cloud provider has initialised the Node. Loopback then stands in for it.
+func inClusterConfig() (*rest.Config, error) {
+	port := os.Getenv("KUBERNETES_SERVICE_PORT")
+	if host, set := os.LookupEnv("KUBERNETES_SERVICE_HOST"); !set || host != "" || port == "" {
+		return rest.InClusterConfig()
+	}
+	const account = "/var/run/secrets/kubernetes.io/serviceaccount/"
+	return &rest.Config{
+		Host: "https://" + net.JoinHostPort("127.0.0.1", port), BearerTokenFile: account + "token",
+		// kubeadm leaves loopback out of the API server's certificate.
+		TLSClientConfig: rest.TLSClientConfig{CAFile: account + "ca.crt", ServerName: "kubernetes.default.svc"},
+	}, nil
 }
 
 type leafKeeper struct {

@@ -8,6 +8,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/leaderelection"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
+
+	"github.com/kubeletca/kubelet-ca/internal/kube"
 )
 
 // Lead runs work whenever this replica holds the Lease, until ctx ends. A
@@ -15,13 +17,15 @@ import (
 func (a *API) Lead(ctx context.Context, namespace, replica string, work func(context.Context)) error {
 	// The suffix keeps a restarted process from taking itself for its predecessor.
 	identity := replica + "_" + rand.Text()[:8]
+	lease := kube.Owned("kubelet-ca-leader")
 	for ctx.Err() == nil {
 		terms := make(chan context.Context, 1)
 		elector, err := leaderelection.NewLeaderElector(leaderelection.LeaderElectionConfig{
 			Lock: &resourcelock.LeaseLock{
-				LeaseMeta:  metav1.ObjectMeta{Namespace: namespace, Name: "kubelet-ca-leader"},
+				LeaseMeta:  metav1.ObjectMeta{Namespace: namespace, Name: lease.Name},
 				Client:     a.Client.CoordinationV1(),
 				LockConfig: resourcelock.ResourceLockConfig{Identity: identity},
+				Labels:     lease.Labels,
 			},
 			LeaseDuration: 15 * time.Second, RenewDeadline: 10 * time.Second, RetryPeriod: time.Second,
 			ReleaseOnCancel: true,

@@ -1,7 +1,7 @@
 {{/* Names are fixed, since a cluster has one kubelet-ca and the server knows its objects by name. */}}
 {{- define "kubelet-ca.labels" -}}
 app.kubernetes.io/name: kubelet-ca
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | trunc 63 | trimAll "-._" | quote }}
 {{- end }}
 
 {{- define "kubelet-ca.subject" -}}

@@ -15,6 +15,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
   # Learn the addresses that no node may have.
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+  # Tell a new cluster from the one whose state is on the host.
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   # Check remote admins.
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

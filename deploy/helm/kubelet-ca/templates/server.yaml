@@ -53,11 +53,13 @@ spec:
           env:
             - name: KUBELET_CA_REPLICA
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # The host's address. Until a cloud provider has initialised the Node, status.podIP
+            # is empty and the server uses loopback, while status.hostIP would keep it from starting.
             - name: KUBELET_CA_ADVERTISE
-              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             {{- if .Values.ports.apiServer }}
             - name: KUBERNETES_SERVICE_HOST
-              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: KUBERNETES_SERVICE_PORT
               value: {{ .Values.ports.apiServer | quote }}
             {{- end }}
@@ -72,14 +74,14 @@ spec:
             - {name: grpc, containerPort: {{ .Values.ports.grpc }}}
             - {name: http, containerPort: {{ .Values.ports.http }}}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
             periodSeconds: 2
             failureThreshold: 60
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {host: 127.0.0.1, path: /readyz, port: http}
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources | nindent 12 }}
           securityContext:

@@ -1,0 +1,114 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
+	"github.com/kubeletca/kubelet-ca/pkiutil"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/server/internal/loop"
+)
+
+const (
+	clusterCacheFile = "cluster-cache.json"
+	keysetCacheFile  = "keyset-cache.json"
+	// oldClusterTimeout keeps an API that is down from delaying the server's start for long.
+	oldClusterTimeout = 3 * time.Second
+)
+
+// setOldClusterAside moves the files of a cluster that this host no longer belongs to, as after
+// `kubeadm reset`, into a folder of their own. It deletes nothing, since they may hold keys.
+func (s *Server) setOldClusterAside(ctx context.Context) error {
+	old, err := s.stateIsOfOldCluster(ctx)
+	if s.clusterUnsure = err != nil; !old {
+		return nil
+	}
+	aside, err := os.MkdirTemp(s.config.StateDir, "old-cluster-")
+	if err != nil {
+		return fmt.Errorf("setting another cluster's state aside: %w", err)
+	}
+	// The keysets go last. After a crash part-way they are still there to be recognised.
+	for _, pattern := range []string{"audit.jsonl*", clusterCacheFile, "keyset-replaced-*.json", "keyset.json", keysetCacheFile} {
+		names, _ := fs.Glob(os.DirFS(s.config.StateDir), pattern) // the patterns are well formed
+		for _, name := range names {
+			if err := os.Rename(filepath.Join(s.config.StateDir, name), filepath.Join(aside, name)); err != nil {
+				return fmt.Errorf("setting another cluster's state aside: %w", err)
+			}
+		}
+	}
+	s.log.Warn("the state directory was another cluster's, so the server starts afresh; delete the old files when you no longer need them", "movedTo", aside)
+	return nil
+}
+
+// stopIfOldCluster asks until the Kubernetes API answers. The state is in use by now, so only a new start can move it.
+func (s *Server) stopIfOldCluster(ctx context.Context) (stop error) {
+	ctx, done := context.WithCancel(ctx)
+	defer done()
+	loop.Reconcile(ctx, s.log, "telling whether the state directory is this cluster's", time.Second, nil, func(ctx context.Context) error {
+		old, err := s.stateIsOfOldCluster(ctx)
+		if old {
+			stop = errors.New("the state directory is another cluster's; start the server again, and it sets that state aside")
+		}
+		if err == nil {
+			done()
+		}
+		return err
+	})
+	return stop
+}
+
+// stateIsOfOldCluster reports whether the cluster was created after the stored keyset last changed its CAs,
+// and with a CA that the keyset has never held. Anything less is the same cluster with a replaced CA, or one
+// rebuilt for the same nodes. Starting afresh there would forget which CAs are retired and which nodes are denied.
+func (s *Server) stateIsOfOldCluster(ctx context.Context) (bool, error) {
+	stored := s.storedKeyset()
+	configured, err := pkiutil.ReadCertificates(s.config.CACert)
+	if s.api == nil || stored == nil || err != nil {
+		return false, nil //nolint:nilerr // With nothing to compare, the state stands.
+	}
+	ca := configured[0]
+	if slices.ContainsFunc(stored.CAs, func(held *keyset.CA) bool { return pkiutil.SameKey(held.Cert().PublicKey, ca.PublicKey) }) {
+		return false, nil
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, oldClusterTimeout)
+	defer cancel()
+	// This namespace is made with the cluster, and cannot be deleted.
+	system, err := s.api.Client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	if err != nil {
+		return false, err
+	}
+	if created := system.CreationTimestamp.Time; !created.After(stored.BundleChangedAt) || ca.NotBefore.After(created) {
+		return false, nil
+	}
+	if s.config.Keyset.Store != serverconfig.Secret {
+		return true, nil
+	}
+	// The operator may have carried the keyset's Secret over on purpose.
+	data, _, err := s.keysetStore().Load(ctx)
+	if err != nil && !errors.Is(err, keyset.ErrAbsent) {
+		return false, err
+	}
+	current, err := keyset.Parse(data)
+	return err != nil || current.Get(stored.CAs[0].ID) == nil, nil
+}
+
+// storedKeyset returns the keyset in the state directory, or nil if there is none that can be read.
+func (s *Server) storedKeyset() *keyset.Keyset {
+	for _, path := range []string{filepath.Join(s.config.StateDir, keysetCacheFile), keyset.Directory(s.config.StateDir).String()} {
+		data, _ := os.ReadFile(path) // the keeper reports a file that cannot be read
+		if stored, err := keyset.Parse(data); err == nil {
+			return stored
+		}
+	}
+	return nil
+}

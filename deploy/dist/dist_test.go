@@ -11,17 +11,18 @@ import (
 
 func TestVersionsSuitEveryFormat(t *testing.T) {
 	for _, want := range []version{
-		{"v1.2.3", "1.2.3", "1.2.3"},
-		{"1.2", "1.2", "1.2"},
-		{"v1.2.3-dirty", "1.2.3-dirty", "1.2.3+dirty"},
-		{"v1.2.3-4-gabc1234", "1.2.3-4-gabc1234", "1.2.3+4.gabc1234"},
-		{"v1.2.3-rc.1", "1.2.3-rc.1", "1.2.3~rc.1"},
-		{"v1.2.3-rc-1-4-gabc1234-dirty", "1.2.3-rc-1-4-gabc1234-dirty", "1.2.3~rc.1+4.gabc1234.dirty"},
-		{"v1.2.3+site.1-dirty", "1.2.3-site.1-dirty", "1.2.3+site.1.dirty"},
-		{"1234567", "1234567", "0.0.0+1234567"},
-		{"abc1234-dirty", "abc1234-dirty", "0.0.0+abc1234.dirty"},
-		{"devel", "devel", "0.0.0+devel"},
-		{"vendor/a_b", "vendor-a_b", "0.0.0+vendor.a.b"},
+		{"v1.2.3", "1.2.3", "1.2.3", "1.2.3"},
+		{"1.2", "1.2", "1.2", "1.2.0"},
+		{"2026.01.02.3", "2026.01.02.3", "2026.01.02.3", "2026.1.2+3"},
+		{"v1.2.3-dirty", "1.2.3-dirty", "1.2.3+dirty", "1.2.3+dirty"},
+		{"v1.2.3-4-gabc1234", "1.2.3-4-gabc1234", "1.2.3+4.gabc1234", "1.2.3+4.gabc1234"},
+		{"v1.2.3-rc.1", "1.2.3-rc.1", "1.2.3~rc.1", "1.2.3-rc.1"},
+		{"v1.2.3-rc-1-4-gabc1234-dirty", "1.2.3-rc-1-4-gabc1234-dirty", "1.2.3~rc.1+4.gabc1234.dirty", "1.2.3-rc.1+4.gabc1234.dirty"},
+		{"v1.2.3+site.1-dirty", "1.2.3-site.1-dirty", "1.2.3+site.1.dirty", "1.2.3+site.1.dirty"},
+		{"1234567", "1234567", "0.0.0+1234567", "0.0.0+1234567"},
+		{"abc1234-dirty", "abc1234-dirty", "0.0.0+abc1234.dirty", "0.0.0+abc1234.dirty"},
+		{"devel", "devel", "0.0.0+devel", "0.0.0+devel"},
+		{"vendor/a_b", "vendor-a_b", "0.0.0+vendor.a.b", "0.0.0+vendor.a.b"},
 	} {
 		if got, err := parseVersion(want.stamp); err != nil || got != want {
 			t.Errorf("got %+v, %v; want %+v", got, err, want)
@@ -29,6 +30,19 @@ func TestVersionsSuitEveryFormat(t *testing.T) {
 	}
 	for _, bad := range []string{"", "-dirty", "1.0 beta", "1'", strings.Repeat("1", 129)} {
 		if _, err := parseVersion(bad); err == nil {
+			t.Errorf("%q was accepted", bad)
+		}
+	}
+}
+
+func TestRegistries(t *testing.T) {
+	for _, good := range []string{"localhost", "127.0.0.1:5000", "mirror:5000", "111122223333.dkr.ecr.us-west-2.amazonaws.com/team/infra/"} {
+		if got, err := parseRegistry(good); err != nil || got != strings.TrimSuffix(good, "/") {
+			t.Errorf("%q gave %q, %v", good, got, err)
+		}
+	}
+	for _, bad := range []string{"", "team", "https://registry.example.com", "registry.example.com/Team", "registry.example.com/a:1", "a.b\nc"} {
+		if _, err := parseRegistry(bad); err == nil {
 			t.Errorf("%q was accepted", bad)
 		}
 	}

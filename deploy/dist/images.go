@@ -7,6 +7,8 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strings"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/empty"
@@ -15,6 +17,23 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
+
+// exampleRegistry is the one in the manual and in deploy/manifests. Nobody can own that domain.
+const exampleRegistry = "registry.example.com"
+
+// registryForm is HOST[:PORT][/PATH]. A first part with no dot or port would be read as a Docker Hub account.
+var registryForm = regexp.MustCompile(`^(?:localhost|[a-z0-9-]+(?:\.[a-z0-9-]+)+|[a-z0-9.-]+:\d+)(?:/[a-z0-9]+(?:[._-]+[a-z0-9]+)*)*$`)
+
+func parseRegistry(given string) (string, error) {
+	if registry := strings.TrimSuffix(given, "/"); registryForm.MatchString(registry) {
+		return registry, nil
+	}
+	return "", fmt.Errorf("the registry %q is not a lower-case HOST[:PORT][/PATH], such as %s/team", given, exampleRegistry)
+}
+
+func (r *release) imageName(p program) string {
+	return r.registry + "/" + string(p) + ":" + r.version.tag
+}
 
 // An image holds static programs and no shell.
 type image struct {
@@ -52,7 +71,10 @@ func (r *release) writeImage(im image) error {
 	if err != nil {
 		return err
 	}
-	tag := layout.WithAnnotations(map[string]string{"org.opencontainers.image.ref.name": r.version.tag})
+	// containerd takes an imported image's name from an annotation of its own.
+	tag := layout.WithAnnotations(map[string]string{
+		"org.opencontainers.image.ref.name": r.version.tag, "io.containerd.image.name": r.imageName(im.entrypoint),
+	})
 	if err := written.AppendIndex(index, tag); err != nil {
 		return err
 	}

@@ -1,5 +1,5 @@
-// Command dist builds a release of kubelet-ca: binaries, packages, images and
-// their checksums. One source tree, version and Go release always give the same bytes.
+// Command dist builds a release of kubelet-ca: binaries, packages, images, the chart, the
+// manifests and their checksums. One source tree, version and Go release always give the same bytes.
 //
 // It is a module of its own, so that packaging adds nothing to the product's dependencies.
 package main
@@ -27,6 +27,7 @@ func run() error {
 	out := flag.String("out", "", "the directory for the artifacts (required)")
 	stamp := flag.String("version", "devel", "the version, as git describe prints it")
 	platforms := flag.String("platforms", runtime.GOOS+"/"+runtime.GOARCH, "OS/ARCH pairs, separated by commas")
+	registry := flag.String("registry", exampleRegistry, "where the images will be pushed, which starts their names")
 	flag.Parse()
 	if flag.NArg() > 0 {
 		return fmt.Errorf("unexpected argument %q", flag.Arg(0))
@@ -39,6 +40,9 @@ func run() error {
 	defer stop()
 	r := &release{root: *root}
 	var err error
+	if r.registry, err = parseRegistry(*registry); err != nil {
+		return err
+	}
 	if r.version, err = parseVersion(*stamp); err != nil {
 		return err
 	}

@@ -21,6 +21,8 @@ type release struct {
 	root      string
 	version   version
 	platforms []platform
+	// registry starts the name of each image.
+	registry string
 	// date is every timestamp in every artifact.
 	date time.Time
 
@@ -45,7 +47,7 @@ func (r *release) write(ctx context.Context, out string) (err error) {
 	if err := os.Mkdir(r.staged, 0o700); err != nil {
 		return err
 	}
-	for _, step := range []func(context.Context) error{r.buildBinaries, r.buildPackages, r.buildImages} {
+	for _, step := range []func(context.Context) error{r.buildBinaries, r.buildPackages, r.buildImages, r.buildChart, r.buildManifests} {
 		if err := errors.Join(step(ctx), ctx.Err()); err != nil {
 			return err
 		}
@@ -53,9 +55,9 @@ func (r *release) write(ctx context.Context, out string) (err error) {
 	return publish(r.staged, out, os.Stdout)
 }
 
-// artifact returns where a program's artifact is staged.
-func (r *release) artifact(p program, suffix string) string {
-	return filepath.Join(r.staged, fmt.Sprintf("%s_%s%s", p, r.version.tag, suffix))
+// artifact returns where an artifact is staged.
+func (r *release) artifact(name program, suffix string) string {
+	return filepath.Join(r.staged, fmt.Sprintf("%s_%s%s", name, r.version.tag, suffix))
 }
 
 // create makes a file of all that write writes.

@@ -12,22 +12,18 @@ import (
 )
 
 func checkDebs(t *testing.T, r release) {
-	agentRoot := extract(t, r, agent,
+	extract(t, r, agent,
 		"usr/lib/systemd/system/kubelet-ca-agent.service",
 		"usr/lib/systemd/system/kubelet-ca-bootstrap.service",
 		"usr/lib/systemd/system/kubelet-ca-seed-bundle.service")
-	adminRoot := extract(t, r, admin,
+	extract(t, r, admin,
 		"usr/share/bash-completion/completions/kubelet-ca",
 		"usr/share/fish/vendor_completions.d/kubelet-ca.fish",
 		"usr/share/zsh/vendor-completions/_kubelet-ca")
-	// The server has no package.
-	enrol(t, programs{
-		admin: filepath.Join(adminRoot, "usr/bin", admin), agent: filepath.Join(agentRoot, "usr/bin", agent), server: r.binary(server),
-	})
 }
 
 // extract unpacks a program's deb, which must hold just that program, the licence and others.
-func extract(t *testing.T, r release, program string, others ...string) string {
+func extract(t *testing.T, r release, program string, others ...string) {
 	t.Helper()
 	root, deb := t.TempDir(), r.binary(program)+".deb"
 	run(t, root, nil, "dpkg-deb", "--extract", deb, ".")
@@ -49,5 +45,4 @@ func extract(t *testing.T, r release, program string, others ...string) string {
 	version := strings.TrimSpace(run(t, root, nil, "dpkg-deb", "--field", deb, "Version"))
 	run(t, root, nil, "dpkg", "--compare-versions", version, "gt", "1.2.3~rc.1-1")
 	run(t, root, nil, "dpkg", "--compare-versions", version, "lt", "1.2.3-1")
-	return root
 }

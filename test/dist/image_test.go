@@ -14,6 +14,7 @@ import (
 	"io"
 	"io/fs"
 	"maps"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -92,6 +93,10 @@ func readImage(t *testing.T, path string) (imageConfig, fstest.MapFS) {
 	tagged := sole(t, decode[index](t, fileOf(t, layout, "index.json")).Manifests)
 	if got := tagged.Annotations["org.opencontainers.image.ref.name"]; got != tag {
 		t.Errorf("the tag is %q, want %q", got, tag)
+	}
+	program, _, _ := strings.Cut(filepath.Base(path), "_")
+	if got, want := tagged.Annotations["io.containerd.image.name"], registry+"/"+program+":"+tag; got != want {
+		t.Errorf("containerd would call the image %q, want %q", got, want)
 	}
 	forHost := sole(t, decode[index](t, blob(tagged, "index.v1+json")).Manifests)
 	image := decode[manifest](t, blob(forHost, "manifest.v1+json"))

@@ -27,6 +27,8 @@ const (
 	// The stamp has all that git describe can add, and that deb and rpm cannot take as it is.
 	stamp = "v1.2.3-rc.1-4-gabc1234-dirty"
 	tag   = "1.2.3-rc.1-4-gabc1234-dirty"
+
+	registry = "mirror.example:5000/team"
 )
 
 // A release is the directory that make dist wrote.
@@ -39,6 +41,12 @@ func (r release) binary(program string) string {
 }
 
 func (r release) image(program string) string { return r.path(program + "_" + tag + ".oci.tar") }
+
+func (r release) chart() string { return r.path("kubelet-ca-chart_" + tag + ".tgz") }
+
+func (r release) manifest(kind string) string {
+	return r.path("kubelet-ca-manifest_" + tag + "_" + kind + ".yaml")
+}
 
 func TestRelease(t *testing.T) {
 	root := checkout(t)
@@ -61,7 +69,7 @@ func TestRelease(t *testing.T) {
 		}
 	})
 	for name, check := range map[string]func(*testing.T, release){
-		"checksums": checkSums, "binaries": checkBinaries, "images": checkImages, "debs": checkDebs,
+		"checksums": checkSums, "binaries": checkBinaries, "images": checkImages, "debs": checkDebs, "chart": checkChart,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -73,7 +81,7 @@ func TestRelease(t *testing.T) {
 func makeDist(t *testing.T, source, out, umask string, env ...string) release {
 	t.Helper()
 	run(t, source, env, "sh", "-c", `umask "$0" && exec make dist "$@"`, umask,
-		"DIST="+out, "VERSION="+stamp, "PLATFORMS=linux/"+runtime.GOARCH)
+		"DIST="+out, "VERSION="+stamp, "REGISTRY="+registry, "PLATFORMS=linux/"+runtime.GOARCH)
 	return release(out)
 }
 
@@ -96,7 +104,7 @@ func copyTree(t *testing.T, root string) string {
 }
 
 func checkSums(t *testing.T, r release) {
-	want := []string{r.binary(server), r.image(server), r.image(agent)}
+	want := []string{r.binary(server), r.image(server), r.image(agent), r.chart(), r.manifest("server"), r.manifest("with-metrics-server")}
 	for _, program := range []string{admin, agent} {
 		want = append(want, r.binary(program), r.binary(program)+".deb", r.binary(program)+".rpm")
 	}
@@ -128,5 +136,4 @@ func checkBinaries(t *testing.T, r release) {
 			t.Errorf("--version printed %q, want %q", got, want)
 		}
 	}
-	enrol(t, programs{admin: r.binary(admin), agent: r.binary(agent), server: r.binary(server)})
 }

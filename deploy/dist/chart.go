@@ -1,0 +1,71 @@
+package main
+
+import (
+	"compress/gzip"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+)
+
+// An edit replaces each match of a pattern. There must be one, or a changed source would ship with a stale version.
+type edit struct{ pattern, replacement string }
+
+func edited(name string, data []byte, edits ...edit) ([]byte, error) {
+	for _, s := range edits {
+		pattern := regexp.MustCompile("(?m)" + s.pattern)
+		if !pattern.Match(data) {
+			return nil, fmt.Errorf("%s has nothing that matches %s", name, s.pattern)
+		}
+		data = pattern.ReplaceAllLiteral(data, []byte(s.replacement))
+	}
+	return data, nil
+}
+
+// buildChart packs the Helm chart at the release's version, so that it runs the release's image.
+func (r *release) buildChart(context.Context) error {
+	entries, err := readTree(os.DirFS(filepath.Join(r.root, "deploy/helm/kubelet-ca")))
+	if err != nil {
+		return err
+	}
+	for i, e := range entries {
+		if e.path == "Chart.yaml" {
+			entries[i].data, err = edited(e.path, e.data,
+				edit{`^version: .*`, fmt.Sprintf("version: %q", r.version.chart)}, edit{`^appVersion: .*`, fmt.Sprintf("appVersion: %q", r.version.tag)})
+			if err != nil {
+				return err
+			}
+		}
+		entries[i].path = "kubelet-ca/" + e.path
+	}
+	return create(r.artifact("kubelet-ca-chart", ".tgz"), func(w io.Writer) error {
+		zipped := gzip.NewWriter(w)
+		return errors.Join(writeTar(zipped, entries, r.date), zipped.Close())
+	})
+}
+
+// buildManifests copies the plain manifests, with the release's image and version in them.
+func (r *release) buildManifests(context.Context) error {
+	// As the chart shortens it.
+	label := strings.Trim(r.version.tag[:min(len(r.version.tag), 63)], "-._")
+	for source, suffix := range map[string]string{"kubelet-ca.yaml": "_server.yaml", "kubelet-ca-with-metrics-server.yaml": "_with-metrics-server.yaml"} {
+		data, err := os.ReadFile(filepath.Join(r.root, "deploy/manifests", source))
+		if err != nil {
+			return err
+		}
+		data, err = edited(source, data,
+			edit{regexp.QuoteMeta(exampleRegistry+"/"+string(server)) + `:\S+`, r.imageName(server)},
+			edit{`app\.kubernetes\.io/version: .*`, fmt.Sprintf("app.kubernetes.io/version: %q", label)})
+		if err != nil {
+			return err
+		}
+		if err := os.WriteFile(r.artifact("kubelet-ca-manifest", suffix), data, 0o644); err != nil { //nolint:gosec // A release is public.
+			return err
+		}
+	}
+	return nil
+}

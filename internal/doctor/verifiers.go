@@ -97,6 +97,16 @@ func (e *exam) isBundleFile(origin fleet.Origin) bool {
 	return origin.HostPath != "" && slices.ContainsFunc(e.replicas, func(r replica.Status) bool { return r.BundleFile == origin.HostPath })
 }
 
+// startedBeforeItsBundle finds a kube-apiserver that has read an older bundle, or the empty file of a new host. Up to 1.35 it never rereads.
+func (e *exam) startedBeforeItsBundle(program fleet.Program) bool {
+	file, _ := program.Flag(fleet.CAFlag)
+	return slices.ContainsFunc(e.replicas, func(r replica.Status) bool {
+		// A container's start is known only to the second.
+		return r.Name == program.Pod.Spec.NodeName && r.BundleFile == program.OriginOf(file).HostPath &&
+			!program.Started().IsZero() && r.BundleWrittenAt.Truncate(time.Second).After(program.Started())
+	})
+}
+
 func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
 	programs, err := fleet.FindPrograms(ctx, e.Client, fleet.APIServer)
 	if err != nil {
@@ -108,6 +118,9 @@ func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
 	for _, program := range programs {
 		if !program.Verifies() {
 			c.add(warn, "once every kubelet is ok, set --"+fleet.CAFlag+" (docs/install-kubeadm.md)", "%s verifies no kubelet on `logs` and `exec`", program)
+		} else if e.startedBeforeItsBundle(program) {
+			c.add(warn, "on "+program.Pod.Spec.NodeName+", run `pkill --exact kube-apiserver`, and the kubelet starts it again",
+				"%s started before the bundle on its host was last written, so it may reject kubelets or trust a retired CA", program)
 		}
 	}
 	if c.Result != pass {

@@ -1,7 +1,8 @@
-# build, demo and test need only Go. lint, e2e and bench fetch their tools into TOOLS_DIR.
+# build, demo and test need only Go. The other targets fetch their tools into TOOLS_DIR.
 TOOLS_DIR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kubelet-ca
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 DIST ?= $(CURDIR)/dist
+REGISTRY ?= registry.example.com
 PLATFORMS ?= linux/amd64,linux/arm64,darwin/amd64,darwin/arm64
 MODULE := github.com/kubeletca/kubelet-ca
 HAVE_CGO := $(shell env -u CGO_ENABLED go env CGO_ENABLED)
@@ -49,6 +50,16 @@ e2e: build
 	go test -tags e2e -count 1 -run Secret $(TESTFLAGS) ./server/internal/keyset
 	cd deploy/dist && go test ./...
 
+compat: build
+	test/tools/install.sh compat
+	go test -tags e2e -count 1 -timeout 10m $(TESTFLAGS) ./test/compat
+
+# The version is above the one that the releases are built as, so that the hosts can upgrade to it.
+hosts:
+	test/tools/install.sh hosts
+	$(MAKE) --no-print-directory dist DIST=$(CURDIR)/bin/dist VERSION=v0.1.1 REGISTRY=registry.example.com PLATFORMS=linux/$$(go env GOARCH)
+	go test -tags e2e -count 1 -timeout 30m -parallel 2 -v $(TESTFLAGS) ./test/hosts
+
 bench: build
 	test/tools/install.sh bench
 	go test -tags e2e -count 1 -timeout 60m -v $(TESTFLAGS) ./test/bench
@@ -60,7 +71,7 @@ fuzz:
 	done
 
 dist:
-	cd deploy/dist && go run . -root ../.. -out "$(DIST)" -version "$(VERSION)" -platforms "$(PLATFORMS)"
+	cd deploy/dist && go run . -root ../.. -out "$(DIST)" -version "$(VERSION)" -platforms "$(PLATFORMS)" -registry "$(REGISTRY)"
 
 record-release:
 	test/released/record.sh "$(COMMIT)"

@@ -201,7 +201,7 @@ func checkExpiredCA(c *lab.Cluster, servers []*lab.Server) {
 	servers[0] = c.LaunchServer(0)
 	c.Await("the socket", func() error { return c.CLI("ca", "status").Fails("expired at") })
 	c.Must(c.Agent("bootstrap", "--cert-dir=/var/lib/recovered", "--timeout=1s").Fails("gave up"))
-	runGuide(c, "runbooks.md", "expired")
+	c.Run("bash", "-c", c.Manual("runbooks.md", "expired"))
 	c.Must(c.Agent("bootstrap", "--cert-dir=/var/lib/recovered").Succeeds("installed a certificate"))
 	if _, active := newestCA(c); !pkiutil.IssuedBy(leafIn("/var/lib/recovered/kubelet-server-current.pem"), active) {
 		c.T.Error("the certificate is not the new CA's")

@@ -142,7 +142,7 @@ func checkClusterFaults(c *lab.Cluster) {
 	c.Run("kubectl", "-n", "kube-system", "create", "configmap", "kubelet-config", "--from-literal=kubelet=kind: KubeletConfiguration")
 	c.Run("kubectl", "-n", "kube-system", "create", "configmap", "kubeadm-config", "--from-literal=ClusterConfiguration=kind: ClusterConfiguration")
 	doctorSays(c, "no", []string{"kubeadm-upgrade"}, "lacks serverTLSBootstrap", "would take --kubelet-certificate-authority off")
-	runGuide(c, "migrate.md", "cluster")
+	c.Run("bash", "-c", c.Manual("migrate.md", "cluster"))
 	doctorSays(c, "yes", nil)
 
 	c.Step("a rival approver and signer")

@@ -45,9 +45,7 @@ type Cluster struct {
 	Client          kubernetes.Interface
 	REST            *rest.Config
 	CA              testpki.Pair
-	// KubeletCA is kube-apiserver's --kubelet-certificate-authority.
-	KubeletCA string
-	APIServer *Process
+	APIServer       *Process
 
 	etcd       *Process
 	serverSpec corev1.Container
@@ -58,7 +56,7 @@ type Cluster struct {
 // NewCluster makes a cluster's certificates and kubeconfigs, and starts only AWS.
 func (h *Host) NewCluster() *Cluster {
 	h.T.Helper()
-	c := &Cluster{Host: h, AWS: h.StartAWS(), KubeletCA: CAFile}
+	c := &Cluster{Host: h, AWS: h.StartAWS()}
 	h.AddAddress(APIAddress, NodeIP)
 	h.Run("hostname", strings.Split(NodeName, ".")[0])
 	h.Write("/etc/hosts", "127.0.0.1 localhost\n"+NodeIP+" "+NodeName+"\n")
@@ -142,7 +140,7 @@ func (c *Cluster) StartControlPlane(flags ...string) {
 		"--tls-cert-file=" + pki + "apiserver.crt", "--tls-private-key-file=" + pki + "apiserver.key", "--client-ca-file=" + CAFile,
 		"--service-account-key-file=" + pki + "sa.pub", "--service-account-signing-key-file=" + pki + "sa.key", "--service-account-issuer=https://kubernetes.default.svc",
 		"--kubelet-client-certificate=" + pki + "apiserver-kubelet-client.crt", "--kubelet-client-key=" + pki + "apiserver-kubelet-client.key",
-		"--kubelet-certificate-authority=" + c.KubeletCA, "--kubelet-preferred-address-types=InternalIP",
+		"--kubelet-certificate-authority=" + CAFile, "--kubelet-preferred-address-types=InternalIP",
 		"--requestheader-client-ca-file=" + pki + "front-proxy-ca.crt", "--requestheader-allowed-names=front-proxy-client",
 		"--requestheader-username-headers=X-Remote-User", "--requestheader-group-headers=X-Remote-Group", "--requestheader-extra-headers-prefix=X-Remote-Extra-",
 		"--proxy-client-cert-file=" + pki + "front-proxy-client.crt", "--proxy-client-key-file=" + pki + "front-proxy-client.key",

@@ -6,22 +6,35 @@ package lab
 
 import (
 	"bytes"
+	"cmp"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
+
+	"github.com/kubeletca/kubelet-ca/test/released"
 )
 
-const insideVariable = "LAB_INSIDE"
+const insideVariable, runVariable = "LAB_INSIDE", "LAB_RUN"
+
+// Inside reports whether the test runs in the namespaces that Isolated made for it.
+func Inside(t *testing.T) bool { return os.Getenv(insideVariable) == t.Name() }
+
+// RunID tells this run of the tests from any other. It is the same inside the namespaces and outside.
+func RunID() string { return cmp.Or(os.Getenv(runVariable), strconv.Itoa(os.Getpid())) }
 
 // Isolated runs a top-level test's body in new network, mount, PID and UTS
 // namespaces, by running the test binary again. /etc is a copy there, and
 // /run, /var/lib and /var/log are empty, so programs use their real paths.
 func Isolated(t *testing.T, body func(*Host)) {
 	t.Helper()
-	if os.Getenv(insideVariable) == t.Name() {
+	if Inside(t) {
 		body(enter(t))
 		return
 	}
@@ -32,11 +45,13 @@ func Isolated(t *testing.T, body func(*Host)) {
 	// The shell is PID 1, and reaps the orphans. When it ends, so does all else in there.
 	cmd := exec.CommandContext(t.Context(), "unshare", "--net", "--mount", "--pid", "--uts", "--fork", "--mount-proc", "--kill-child",
 		"sh", "-c", `"$@"; exit $?`, "sh", os.Args[0], "-test.run=^"+t.Name()+"$", "-test.v", "-test.timeout=0")
-	cmd.Env = append(os.Environ(), insideVariable+"="+t.Name())
+	cmd.Env = append(os.Environ(), insideVariable+"="+t.Name(), runVariable+"="+RunID())
+	// So that nothing goes on after `go test` has timed out.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	var output bytes.Buffer
-	cmd.Stdout, cmd.Stderr = &output, &output
+	cmd.Stdout = io.MultiWriter(&output, t.Output())
+	cmd.Stderr = cmd.Stdout
 	err := cmd.Run()
-	t.Log("\n" + strings.ReplaceAll(output.String(), "--- ", "- "))
 	if err != nil || !strings.Contains(output.String(), "--- PASS: "+t.Name()) {
 		t.Fatalf("in its namespaces the test ended with: %v", err)
 	}
@@ -52,16 +67,7 @@ type Host struct {
 
 func enter(t *testing.T) *Host {
 	t.Helper()
-	h := &Host{T: t, started: time.Now()}
-	var err error
-	h.Repo, err = os.Getwd()
-	h.Must(err)
-	for !exists(filepath.Join(h.Repo, "buf.yaml")) && h.Repo != "/" {
-		h.Repo = filepath.Dir(h.Repo)
-	}
-	if !exists(h.Bin("kubelet-ca-server")) {
-		t.Fatal("bin/ has no binaries; run this through make")
-	}
+	h := &Host{T: t, Repo: released.Checkout(t), started: time.Now()}
 	h.Shell(`
 		ip link set lo up
 		for dir in /run /var/lib /var/log; do mount -t tmpfs tmpfs $dir; done
@@ -143,6 +149,16 @@ func (h *Host) Read(path string) string {
 	data, err := os.ReadFile(path)
 	h.Must(err)
 	return string(data)
+}
+
+// Manual returns the block of code that follows `<!-- tested: NAME -->` in a page of the docs.
+func (h *Host) Manual(page, name string) string {
+	h.T.Helper()
+	block := regexp.MustCompile("(?s)<!-- tested: " + name + " -->\n *```\\w+\n(.*?) *```").FindStringSubmatch(h.Read(h.Repo + "/docs/" + page))
+	if block == nil {
+		h.T.Fatalf("docs/%s has no block marked %q", page, name)
+	}
+	return block[1]
 }
 
 func (h *Host) showLogs() {

@@ -18,3 +18,4 @@ git archive --format=tar "$commit" -- LICENSE Makefile buf.yaml go.mod go.sum "$
   gzip -9n >"test/released/testdata/$commit/source.tar.gz"
 RECORD_RELEASE=$commit go test -count 1 -tags record -run '^TestRecordStoredFiles$' ./test/released
 RECORD_RELEASE=$commit go test -count 1 -run '^TestReleased' ./...
+echo "$commit" >test/released/latest.txt

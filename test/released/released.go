@@ -7,6 +7,7 @@ package released
 import (
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -19,6 +20,16 @@ type Release struct {
 // Path returns the path of one of the release's files.
 func (r Release) Path(name string) string { return filepath.Join(r.dir, name) }
 
+// Tree returns the release's unpacked source, with its artifacts in dist/. test/tools/install.sh builds it.
+func (r Release) Tree(t testing.TB) string {
+	t.Helper()
+	tree := filepath.Join(os.Getenv("TOOLS_DIR"), "released", r.Commit)
+	if _, err := os.Stat(tree + ".installed"); err != nil {
+		t.Fatalf("release %s is not built; run this through make: %v", r.Commit, err)
+	}
+	return tree
+}
+
 // All returns every release.
 func All(t testing.TB) []Release {
 	t.Helper()
@@ -28,15 +39,25 @@ func All(t testing.TB) []Release {
 	}
 	var all []Release
 	for _, entry := range entries {
-		all = append(all, Release{Commit: entry.Name(), dir: filepath.Join(folder(t), entry.Name())})
+		all = append(all, release(t, entry.Name()))
 	}
 	return all
+}
+
+// Latest returns the newest release.
+func Latest(t testing.TB) Release {
+	t.Helper()
+	commit, err := os.ReadFile(filepath.Join(folder(t), "..", "latest.txt"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return release(t, strings.TrimSpace(string(commit)))
 }
 
 // Recording returns the release that `make record-release` is writing, if it is running.
 func Recording(t testing.TB) (r Release, ok bool) {
 	commit := os.Getenv("RECORD_RELEASE")
-	return Release{Commit: commit, dir: filepath.Join(folder(t), commit)}, commit != ""
+	return release(t, commit), commit != ""
 }
 
 // Checkout returns the root of the checkout that the test runs in.
@@ -50,6 +71,10 @@ func Checkout(t testing.TB) string {
 	}
 	t.Fatalf("the test does not run inside a checkout: %v", err)
 	return ""
+}
+
+func release(t testing.TB, commit string) Release {
+	return Release{Commit: commit, dir: filepath.Join(folder(t), commit)}
 }
 
 func folder(t testing.TB) string { return filepath.Join(Checkout(t), "test", "released", "testdata") }

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the programs that a make target needs into $TOOLS_DIR/bin, once for each set of versions.
 #
-#   install.sh lint|e2e|bench
+#   install.sh lint|compat|e2e|hosts|bench
 set -euo pipefail
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -65,31 +65,86 @@ promtool() {
   rm -rf "$scratch"
 }
 
-cluster() {
-  debian containerd containerd
+# system NAME PACKAGES makes a Debian root file system with those packages, for the test hosts to boot.
+system() {
+  local root=$dir/$1
+  [[ $(cat "$root.installed" 2>/dev/null) != "$2" ]] || return 0
+  debian mmdebstrap mmdebstrap
+  echo "installing Debian with $2" >&2
+  rm -rf --one-file-system "$root" "$root.installed"
+  # Its mounts stay in a namespace of their own, however it ends.
+  unshare --mount mmdebstrap --quiet --variant=essential --include="$2" bookworm "$root" >&2
+  echo "$2" >"$root.installed"
+}
+
+# releases unpacks the source of each release, and builds it as version 0.1.0 with its own `make dist`.
+releases() {
+  local archive tree want
+  for archive in "$here"/../released/testdata/*/source.tar.gz; do
+    tree=$dir/released/$(basename "$(dirname "$archive")")
+    want=$(cksum <"$archive")
+    [[ $(cat "$tree.installed" 2>/dev/null) != "$want" ]] || continue
+    echo "building release ${tree##*/}" >&2
+    rm -rf "$tree"
+    mkdir -p "$tree"
+    tar --extract --gzip --file "$archive" --directory "$tree"
+    MAKEFLAGS='' SOURCE_DATE_EPOCH=1 make --silent -C "$tree" dist DIST="$tree/dist" VERSION=v0.1.0 PLATFORMS="linux/$(go env GOARCH)" >/dev/null ||
+      die "could not build release ${tree##*/}. Its source is checked in, but Go must be able to fetch the modules that it needs."
+    echo "$want" >"$tree.installed"
+  done
+}
+
+kubernetes() {
   debian ip iproute2
-  debian openssl openssl
   conda kubernetes 'etcd kubeadm kube-apiserver kube-controller-manager kubelet kubectl' \
     etcd=3.4.16 kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3
 }
 
+cluster() {
+  debian containerd containerd
+  debian openssl openssl
+  kubernetes
+}
+
+addons() {
+  conda clients 'grpcurl helm' grpcurl=1.9.3 kubernetes-helm=4.2.0
+  # Unoptimised, it builds much sooner and scrapes a few nodes just as well.
+  gotools metrics-server -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w'
+}
+
+linters() {
+  conda lint 'buf golangci-lint helm' buf=1.66.0 golangci-lint=2.12.2 kubernetes-helm=4.2.0
+}
+
 case ${1:-} in
 lint)
-  conda lint 'buf golangci-lint helm' buf=1.66.0 golangci-lint=2.12.2 kubernetes-helm=4.2.0
+  linters
   gotools generate
+  ;;
+compat)
+  linters
+  debian ip iproute2
+  gotools apidiff
+  releases
   ;;
 e2e)
   cluster
   debian systemd-analyze systemd
   promtool
-  conda clients 'grpcurl helm' grpcurl=1.9.3 kubernetes-helm=4.2.0
+  addons
   conda moto moto_server moto=5.1.22 flask flask-cors
-  # Unoptimised, it builds much sooner and scrapes one node just as well.
-  gotools metrics-server -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w'
+  ;;
+hosts)
+  kubernetes
+  # The oldest release that the chart admits.
+  conda kubernetes-oldest '' kubernetes-server=1.30.3 kubernetes-node=1.30.3 kubernetes-client=1.30.3
+  addons
+  releases
+  system debian systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,iproute2,iptables,conntrack,mount,procps,busybox-static,curl,openssl
   ;;
 bench)
   cluster
   gotools cfssl
   ;;
-*) die "usage: install.sh lint|e2e|bench" ;;
+*) die "usage: install.sh lint|compat|e2e|hosts|bench" ;;
 esac

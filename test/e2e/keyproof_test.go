@@ -5,7 +5,6 @@ package e2e
 import (
 	"errors"
 	"os"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -13,16 +12,6 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/sandbox"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
-
-// runGuide runs the shell block that follows a marker in a page of the docs.
-func runGuide(c *lab.Cluster, page, marker string) {
-	c.T.Helper()
-	block := regexp.MustCompile("(?s)<!-- tested: " + marker + " -->\n```sh\n(.*?)```").FindStringSubmatch(c.Read(c.Repo + "/docs/" + page))
-	if block == nil {
-		c.T.Fatalf("docs/%s has no block marked %q", page, marker)
-	}
-	c.Must(c.Exec(lab.Command{Args: []string{"bash", "-c", block[1]}, Env: c.AgentCommand().Env}).Err())
-}
 
 // withCredentialsOnly asks as a pod would that has reached the node's AWS credentials, from the node's address.
 func withCredentialsOnly(c *lab.Cluster, name string) (reason string) {
@@ -39,16 +28,13 @@ func withCredentialsOnly(c *lab.Cluster, name string) (reason string) {
 	return "issued"
 }
 
-// TestMigration follows docs/migrate.md on a Ready, self-signed node, and then tries check 7.
-func TestMigration(t *testing.T) {
+// TestKeyProof checks who can get the certificate of a node that is already Ready.
+func TestKeyProof(t *testing.T) {
 	lab.Isolated(t, func(h *lab.Host) {
 		c := h.StartCluster()
-		c.StartSigner()
-		c.Run("kubectl", "-n", "kube-system", "create", "configmap", "kubelet-config", "--from-file=kubelet="+lab.KubeletConfig)
 		c.InstallChart("config: {policy: {nodeDomains: [corp.example]}}")
 		server := c.StartServers(1)[0]
 		c.ConfigureAgent(1)
-		c.Must(c.ProxyHealthz().Fails("x509"))
 
 		label := strings.Split(lab.NodeName, ".")[0]
 		refusedUnderEachName := func() {
@@ -61,27 +47,10 @@ func TestMigration(t *testing.T) {
 		c.Step("a caller with the node's AWS credentials and none of its keys is refused")
 		refusedUnderEachName()
 
-		c.Step("the guide, with an agent")
-		runGuide(c, "migrate.md", "agent")
-		c.AwaitServed("the agent's certificate", leafIn(storeEntry).Equal)
-		c.Must(c.ProxyHealthz().Succeeds("ok"))
+		c.Step("the agent proves itself with the kubelet's client certificate")
+		c.Must(c.Agent("configure").Err())
+		c.Must(c.Agent("bootstrap").Succeeds("installed a certificate"))
 		c.Must(lab.Result{Stdout: c.Audit()}.Has(`"keyCheck":"client-certificate"`))
-
-		c.Step("it survives the files that kubeadm upgrade rewrites")
-		c.ConfigureKubelet("")
-		c.RestartKubelet()
-		c.Must(c.ProxyHealthz().Succeeds("ok"))
-
-		c.Step("the guide, with no agent")
-		c.Must(errors.Join(os.Remove("/etc/default/kubelet"), os.Remove(storeEntry)))
-		c.RestartKubelet()
-		c.Must(c.ProxyHealthz().Fails("x509"))
-		runGuide(c, "migrate.md", "cluster")
-		runGuide(c, "migrate.md", "no-agent")
-		if chain := c.AwaitServed("a certificate from its CSR", issuedBy(c.CA.Cert)); !c.Audited(chain[0]) {
-			t.Error("that certificate is not ours")
-		}
-		c.Must(c.ProxyHealthz().Succeeds("ok"))
 
 		c.Step("an operator waives the key proof, then denies the node")
 		for _, step := range []struct{ command, want string }{

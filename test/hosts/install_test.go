@@ -1,0 +1,139 @@
+//go:build e2e
+
+package hosts
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/kubeletca/kubelet-ca/test/vpc"
+)
+
+// TestInstall takes a running cluster of self-signed kubelets through the whole of its life with kubelet-ca.
+func TestInstall(t *testing.T) {
+	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
+		c := installOnRunningCluster(v)
+		c.joinWithPortClosed()
+		c.checkSecurityGroups()
+
+		c.Step("a control-plane host with no agent joins a cluster whose kube-apiserver has the flag")
+		c.launch(vpc.ControlPlane).Join()
+		c.awaitServers(version, version)
+		c.awaitVerdict("ok")
+		c.awaitLogsAndExec()
+
+		c.rotate()
+		c.awaitVerified()
+		c.uninstall()
+
+		c.Step("what was uninstalled can be installed again")
+		follow(c.first, guide, "cli")
+		follow(c.first, guide, "install")
+		for _, node := range c.nodes {
+			follow(node, "migrate.md", "no-agent")
+		}
+		follow(c.first, "migrate.md", "cluster")
+		follow(c.first, guide, "metrics-server")
+		c.awaitTop()
+	})
+}
+
+// TestOldestKubernetes follows the main path on the oldest release that the chart admits.
+func TestOldestKubernetes(t *testing.T) {
+	vpc.Run(t, vpc.Oldest, func(v *vpc.VPC) {
+		minor := v.Version[1:strings.LastIndex(v.Version, ".")]
+		if chart := v.Read(v.Repo + "/deploy/helm/kubelet-ca/Chart.yaml"); !strings.Contains(chart, `kubeVersion: ">=`+minor+`.0-0"`) {
+			v.T.Fatalf("the hosts run %s, which is not the oldest that the chart admits:\n%s", v.Version, chart)
+		}
+		c := installOnRunningCluster(v)
+		c.restartHosts()
+
+		c.Step("a control-plane host with no agent joins a cluster whose kube-apiserver is pointed at the bundle")
+		c.editKubeadmConfig(c.bundleSnippets()...)
+		second := c.launch(vpc.ControlPlane)
+		second.Join()
+		c.awaitServers(version, version)
+		c.readBundleOnNewHost(second)
+		c.awaitVerified()
+	})
+}
+
+// installOnRunningCluster is the main path: install, move two nodes, verify every hop, and add a node from user data.
+func installOnRunningCluster(v *vpc.VPC) *cluster {
+	v.Step("a cluster of Kubernetes %s", v.Version)
+	c := newCluster(v)
+	worker := c.launch(vpc.Worker)
+	c.first.Init(c.Manual("csr.md", "signer-"+c.KubeadmAPI()))
+	worker.Join()
+
+	c.Step("install the chart")
+	follow(c.first, guide, "cli")
+	c.awaitVerdict("self-signed")
+	follow(c.first, guide, "install")
+	c.awaitServers(version)
+
+	c.Step("move one node with no agent, and one with it")
+	follow(c.first, "migrate.md", "preflight")
+	follow(c.first, "migrate.md", "cluster")
+	follow(c.first, "migrate.md", "no-agent")
+	follow(worker, "packages.md", "agent")
+	worker.Put("/etc/kubelet-ca/agent.yaml", c.Manual("agent.md", "config"))
+	follow(worker, "migrate.md", "agent")
+	c.awaitVerdict("ok")
+	c.wantDoors(c.first, "csr")
+	c.wantDoors(worker, "issue")
+
+	c.Step("both settings outlast the config that `kubeadm upgrade` writes")
+	for _, node := range c.nodes {
+		node.Sh("kubeadm upgrade node phase kubelet-config && systemctl restart kubelet")
+	}
+	c.awaitVerdict("ok")
+
+	c.Step("verify every hop")
+	follow(c.first, guide, "metrics-server")
+	c.editKubeadmConfig(c.kubeadmSnippet())
+	restartAPIServer(c.first, guide, "api-server")
+
+	c.joinFromUserData()
+	c.awaitVerified()
+	c.awaitDoctor("metrics-server", "kubelets", "rival-signer", "kubeadm-upgrade", "replicas", "aws-access", "kube-apiserver", "apiservice")
+	return c
+}
+
+func (c *cluster) wantDoors(node *vpc.Machine, doors ...string) {
+	c.T.Helper()
+	if got := c.issuedThrough(node); !slices.Equal(got, doors) {
+		c.T.Errorf("%s got its certificates through %v, want %v", node.Name, got, doors)
+	}
+}
+
+// readBundleOnNewHost follows doctor's advice on a host whose kube-apiserver started with an empty bundle.
+func (c *cluster) readBundleOnNewHost(m *vpc.Machine) {
+	c.awaitVerdict("ok")
+	c.Await("logs to fail", func() error { return c.first.Try(logsAndExec(m, m)).Fails("x509") })
+	c.Await("doctor's advice", func() error {
+		return c.first.Try("kubelet-ca doctor").Has("on " + m.Name + ", run `pkill --exact kube-apiserver`")
+	})
+	restartAPIServer(m, "rotation.md", "restart-api-server")
+	c.Await("doctor to be content", func() error {
+		return c.first.Try("kubelet-ca doctor").Has("PASS     kube-apiserver", "PASS     kubeadm-upgrade")
+	})
+}
+
+// rotate retires the cluster CA, with no verifier restarted.
+func (c *cluster) rotate() {
+	c.Step("rotate the CA")
+	rotated := make(chan error, 1)
+	command := strings.Replace(strings.TrimSpace(c.Manual("rotation.md", "reissue")), "30m", "5s", 1) + " --poll 1s"
+	go func() { rotated <- c.first.Try(command).Err() }()
+	c.first.Until("kubelet-ca ca status --output json", `"previous"`)
+	c.awaitServers(version, version)
+	for _, node := range c.nodes {
+		if node.Try("systemctl is-active kubelet-ca-agent").Err() != nil {
+			follow(node, "rotation.md", "no-agent")
+		}
+	}
+	c.Must(<-rotated)
+	c.first.Until("kubelet-ca ca status --output json", `"retired"`)
+}

@@ -1,0 +1,100 @@
+//go:build e2e
+
+package hosts
+
+import (
+	"strconv"
+	"strings"
+
+	"github.com/kubeletca/kubelet-ca/test/vpc"
+)
+
+const (
+	guide = "install-kubeadm.md"
+	// version is what `make hosts` builds, and releasedVersion what a release is built as.
+	version, releasedVersion = "0.1.1", "0.1.0"
+
+	clusterCA  = "/etc/kubernetes/pki/ca.crt"
+	bundleFile = "/var/lib/kubelet-ca/bundle/ca.crt"
+	kubectl    = "kubectl --request-timeout=20s --namespace kube-system "
+)
+
+// A cluster is a VPC whose operator follows the manual.
+type cluster struct {
+	*vpc.VPC
+	// first is the first control-plane host, where the operator works.
+	first *vpc.Machine
+	nodes []*vpc.Machine
+}
+
+func newCluster(v *vpc.VPC) *cluster {
+	v.Run("cp", "--recursive", v.Repo+"/bin/dist", v.Repo+"/deploy", v.Share)
+	c := &cluster{VPC: v}
+	c.first = c.launch(vpc.ControlPlane)
+	return c
+}
+
+// launch boots a host. A control-plane host gets the server's image.
+func (c *cluster) launch(role vpc.Role) *vpc.Machine {
+	m := c.Launch(role)
+	c.nodes = append(c.nodes, m)
+	if role == vpc.ControlPlane {
+		follow(m, guide, "import")
+	}
+	return m
+}
+
+// follow runs a block of the manual on a host.
+func follow(m *vpc.Machine, page, block string) string {
+	m.T.Helper()
+	return m.Sh(m.Manual(page, block))
+}
+
+// kubeadmSnippet returns the shipped snippet that the cluster's kubeadm can read.
+func (c *cluster) kubeadmSnippet() string {
+	if c.KubeadmAPI() == "v1beta3" {
+		return c.Read(c.Repo + "/deploy/kubeadm-v1beta3.yaml")
+	}
+	return c.Read(c.Repo + "/deploy/kubeadm.yaml")
+}
+
+// bundleSnippets are kubeadmSnippet with kube-apiserver pointed at the bundle, as rotation.md has it.
+func (c *cluster) bundleSnippets() []string {
+	return []string{strings.ReplaceAll(c.kubeadmSnippet(), clusterCA, bundleFile), c.Manual("rotation.md", "bundle-volumes")}
+}
+
+// editKubeadmConfig stands in for the operator's editor.
+func (c *cluster) editKubeadmConfig(snippets ...string) {
+	stored := c.first.Until(kubectl + "get configmap kubeadm-config --output 'jsonpath={.data.ClusterConfiguration}'")
+	c.first.Put("/tmp/patch.json", `{"data": {"ClusterConfiguration": `+strconv.Quote(vpc.Merge(stored, snippets...))+`}}`)
+	c.first.Until(kubectl + "patch configmap kubeadm-config --patch-file /tmp/patch.json")
+}
+
+// runUserData runs the shipped user data of a tree, which joins the cluster.
+func runUserData(m *vpc.Machine, tree string) {
+	m.T.Helper()
+	m.PrepareJoin()
+	m.Sh(userData(m, tree))
+}
+
+func userData(m *vpc.Machine, tree string) string {
+	return strings.ReplaceAll(m.Read(tree+"/deploy/user-data/kubeadm.sh"), "CLUSTER_NAME", vpc.ClusterName)
+}
+
+// userDataBeforeInit is the user data less its join, for the host that will run `kubeadm init`.
+func userDataBeforeInit(m *vpc.Machine, tree string) string {
+	before, _, _ := strings.Cut(userData(m, tree), "kubeadm join")
+	return before
+}
+
+// restartAPIServer runs a block of the manual that should restart a host's kube-apiserver, and waits for the new one.
+func restartAPIServer(m *vpc.Machine, page, block string) {
+	m.T.Helper()
+	old := strings.TrimSpace(m.Until("pidof kube-apiserver"))
+	follow(m, page, block)
+	m.Until(`pid=$(pidof kube-apiserver) && [ "$pid" != "` + old + `" ]`)
+	m.Until(kubectlAt(m) + "get --raw /readyz")
+}
+
+// kubectlAt goes through one host's own kube-apiserver.
+func kubectlAt(m *vpc.Machine) string { return kubectl + "--server https://" + m.IP + ":6443 " }

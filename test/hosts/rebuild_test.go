@@ -1,0 +1,109 @@
+//go:build e2e
+
+package hosts
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/kubeletca/kubelet-ca/test/vpc"
+)
+
+// TestRebuild makes a cluster without Helm, resets its only control-plane host, and makes another cluster there with the chart.
+func TestRebuild(t *testing.T) {
+	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
+		c := newCluster(v)
+		follow(c.first, guide, "cli")
+		follow(c.first, "packages.md", "agent")
+		c.first.Sh(userDataBeforeInit(c.first, c.Repo) + "systemctl disable kubelet-ca-seed-bundle")
+		c.startFromUnit()
+		c.startUninitialised()
+		c.runAgentImage()
+		// A server that kept this keyset would be ready in the next cluster, with a CA that nothing there trusts.
+		c.first.Sh("kubelet-ca ca stage && kubelet-ca ca promote")
+		oldKeyset := c.first.Sh("cat /var/lib/kubelet-ca/keyset-cache.json")
+
+		c.Step("kubeadm reset, kubeadm init and helm install, on the same host")
+		c.first.Sh("kubeadm reset --force; sed -i 's/--cloud-provider=external//' /etc/default/kubelet; systemctl reset-failed")
+		c.first.Init(c.kubeadmSnippet())
+		if failed := c.first.Try("systemctl is-failed kubelet-ca-bootstrap"); failed.Err() == nil {
+			c.T.Error("the bootstrap unit failed for want of the server that its kubelet is to start")
+		}
+		follow(c.first, guide, "install")
+		c.awaitServers(version)
+		if aside := c.first.Sh("cat /var/lib/kubelet-ca/old-cluster-*/keyset-cache.json"); aside != oldKeyset {
+			c.T.Error("the old cluster's keyset was not kept as it was")
+		}
+		c.first.Until("kubelet-ca-agent status")
+
+		c.Step("a second control-plane host joins with the agent")
+		second := c.launch(vpc.ControlPlane)
+		follow(second, "packages.md", "agent")
+		runUserData(second, c.Repo)
+		c.awaitServers(version, version)
+		second.Until("kubelet-ca-agent status")
+		wantQuietBoot(second)
+		c.first.Sh("kubectl taint nodes " + c.first.Name + " node-role.kubernetes.io/control-plane-")
+		follow(c.first, guide, "metrics-server")
+		c.awaitVerified()
+	})
+}
+
+// startFromUnit has the server's systemd unit serve the first kubelet, and then hand its keyset over.
+func (c *cluster) startFromUnit() {
+	c.Step("the server's unit serves the first node, whose kubelet has an external cloud provider")
+	follow(c.first, guide, "unit")
+	c.first.Sh("sed -i 's/--rotate-server-certificates=true/& --cloud-provider=external/' /etc/default/kubelet")
+	c.first.Init(c.bundleSnippets()...)
+	c.first.Until("kubelet-ca-agent status")
+	c.awaitServers(version)
+	c.wantDoors(c.first, "issue")
+	follow(c.first, guide, "unit-to-chart")
+}
+
+// startUninitialised runs the plain manifest on a Node that has no address yet, and then plays the cloud provider.
+func (c *cluster) startUninitialised() {
+	c.Step("the plain manifest runs before the cloud provider has initialised the Node")
+	if addresses := c.first.Sh("kubectl get nodes --output 'jsonpath={.items[*].status.addresses}'"); strings.Contains(addresses, "IP") {
+		c.T.Fatalf("the Node has an address already: %s", addresses)
+	}
+	follow(c.first, guide, "manifest")
+	c.first.Sh(kubectl + "rollout status daemonset/kubelet-ca --request-timeout=0")
+	c.awaitServers(version)
+
+	c.first.Sh(`kubectl patch node ` + c.first.Name + ` --subresource status --patch '{"status": {"addresses": [{"type": "InternalIP", "address": "` + c.first.IP + `"}]}}'
+		kubectl taint node ` + c.first.Name + ` node.cloudprovider.kubernetes.io/uninitialized-`)
+	c.first.Until("kubelet-ca ca status --kubeconfig /etc/kubernetes/admin.conf", c.first.IP+":8447")
+	c.awaitVerdict("ok")
+	// The unit may or may not have written the bundle before kube-apiserver first read it.
+	restartAPIServer(c.first, "rotation.md", "restart-api-server")
+	c.awaitLogsAndExec()
+}
+
+const agentPod = `apiVersion: v1
+kind: Pod
+metadata: {name: agent}
+spec:
+  hostNetwork: true
+  restartPolicy: Never
+  tolerations: [{operator: Exists}]
+  volumes: [{name: host, hostPath: {path: /}}]
+  containers:
+    - name: agent
+      image: registry.example.com/kubelet-ca-agent:` + version + `
+      args: [bootstrap, --root=/host, --config=/host/etc/kubelet-ca/agent.yaml, --restart-command=]
+      volumeMounts: [{name: host, mountPath: /host}]
+      securityContext: {readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+`
+
+func (c *cluster) runAgentImage() {
+	c.Step("the agent's image replaces a broken certificate")
+	c.first.Sh(`systemctl stop kubelet-ca-agent
+		ctr --namespace k8s.io images import dist/kubelet-ca-agent_*.oci.tar
+		truncate --size 0 /var/lib/kubelet/pki/kubelet-server-current.pem`)
+	c.first.Put("/tmp/pod.yaml", agentPod)
+	c.first.Sh(kubectl + "create --filename /tmp/pod.yaml")
+	c.first.Until(kubectl+"logs agent", "installed a certificate")
+	c.first.Sh("systemctl start kubelet-ca-agent")
+	c.first.Until("kubelet-ca-agent status")
+}

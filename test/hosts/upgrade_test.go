@@ -1,0 +1,113 @@
+//go:build e2e
+
+package hosts
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/kubeletca/kubelet-ca/test/released"
+	"github.com/kubeletca/kubelet-ca/test/vpc"
+)
+
+const (
+	installReleasedAgent = "dpkg --install released/dist/kubelet-ca-agent_*.deb"
+	// These are the release's own programs, whatever package is installed.
+	releasedAgent = "released/dist/kubelet-ca-agent_*_linux_$(dpkg --print-architecture)"
+	releasedCLI   = "released/dist/kubelet-ca_*_linux_$(dpkg --print-architecture)"
+)
+
+// TestUpgrade starts from the latest release, as its own manual set it up. It upgrades, rolls back, and upgrades again.
+func TestUpgrade(t *testing.T) {
+	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
+		c, second, worker := installRelease(v)
+
+		c.Step("upgrade one server of two, and the packages on its host")
+		const strategy = kubectl + `patch daemonset kubelet-ca --patch '{"spec": {"updateStrategy": {"type": "STRATEGY"}}}'`
+		c.first.Sh(strings.Replace(strategy, "STRATEGY", "OnDelete", 1))
+		follow(c.first, guide, "cli")
+		// Helm would wait for the servers that the test is holding back.
+		c.first.Sh(strings.Replace(c.Manual(guide, "upgrade"), " --wait", "", 1))
+		c.first.Sh(kubectl + "delete pods --selector app.kubernetes.io/name=kubelet-ca --field-selector spec.nodeName=" + c.first.Name)
+		c.awaitServers(version, releasedVersion)
+		upgradeAgent(c.first)
+		c.workSideBySide(second, worker)
+
+		c.Step("the rolling upgrade finishes")
+		c.first.Sh(strings.Replace(strategy, "STRATEGY", "RollingUpdate", 1))
+		c.awaitServers(version, version)
+		upgradeAgent(worker)
+		c.first.Sh("kubelet-ca ca stage && kubelet-ca nodes deny another-node")
+		keyset := c.first.Sh("kubelet-ca ca bundle")
+
+		c.Step("roll back, to servers and an agent that must read what the new ones wrote")
+		follow(c.first, guide, "rollback")
+		c.awaitServers(releasedVersion, releasedVersion)
+		c.first.Until(releasedCLI+" ca status && "+releasedCLI+" ca bundle", "another-node", keyset)
+		worker.Sh(installReleasedAgent)
+		worker.Until("kubelet-ca-agent --version && kubelet-ca-agent status && cat /var/lib/kubelet-ca-agent/ca.crt", releasedVersion, keyset)
+		worker.Sh(askAgain("kubelet-ca-agent", c.first))
+
+		c.Step("upgrade again, and mend what doctor finds in the release's kubeadm config")
+		follow(c.first, guide, "upgrade")
+		c.awaitServers(version, version)
+		c.first.Until("kubelet-ca doctor", "a new control-plane host would lack "+bundleFile)
+		c.editKubeadmConfig(c.Manual("rotation.md", "bundle-volumes"))
+		c.awaitDoctor("kubeadm-upgrade")
+		c.awaitVerified()
+	})
+}
+
+// installRelease makes a cluster of two control-plane hosts and a worker. Each has the release's agent from its first boot.
+func installRelease(v *vpc.VPC) (c *cluster, second, worker *vpc.Machine) {
+	release := released.Latest(v.T)
+	v.Step("a cluster that runs release %s", release.Commit)
+	tree := release.Tree(v.T)
+	v.Run("mkdir", v.Share+"/released")
+	v.Run("cp", "--recursive", tree+"/dist", tree+"/deploy", v.Share+"/released")
+	c = newCluster(v)
+	second, worker = c.launch(vpc.ControlPlane), c.launch(vpc.Worker)
+	for _, node := range c.nodes {
+		node.Sh(installReleasedAgent)
+		if node.Role == vpc.ControlPlane {
+			node.Sh("ctr --namespace k8s.io images import --base-name registry.example.com/kubelet-ca-server released/dist/kubelet-ca-server_*.oci.tar")
+		}
+	}
+	c.first.Sh("dpkg --install released/dist/kubelet-ca_*.deb\n" + userDataBeforeInit(c.first, tree))
+	c.first.Init(v.Read(tree + "/deploy/kubeadm.yaml"))
+	// metrics-server has no node to run on until the worker joins.
+	install := strings.Replace(v.Manual(guide, "install"), "dist/kubelet-ca-chart_*.tgz", "released/deploy/helm/kubelet-ca", 1)
+	c.first.Sh(install)
+	runUserData(worker, tree)
+	c.first.Sh(strings.Replace(v.Manual(guide, "metrics-server"), "dist/kubelet-ca-chart_*.tgz", "released/deploy/helm/kubelet-ca", 1))
+	runUserData(second, tree)
+	c.awaitServers(releasedVersion, releasedVersion)
+	c.awaitVerdict("ok")
+	return c, second, worker
+}
+
+// upgradeAgent checks that the new package restarts the agent, and leaves the kubelet alone.
+func upgradeAgent(m *vpc.Machine) {
+	m.T.Helper()
+	const kubelet = "systemctl show --property MainPID kubelet"
+	before := m.Sh(kubelet)
+	follow(m, "packages.md", "agent")
+	m.Until("/proc/$(systemctl show --property MainPID --value kubelet-ca-agent)/exe --version && kubelet-ca-agent status", version)
+	if after := m.Sh(kubelet); after != before {
+		m.T.Errorf("the upgrade restarted the kubelet on %s", m.Name)
+	}
+}
+
+// workSideBySide has the first host's new server and the second's old one share a promotion, and serve both agents.
+func (c *cluster) workSideBySide(second, worker *vpc.Machine) {
+	c.Step("old and new servers work side by side")
+	c.first.Sh(releasedCLI + " ca stage --address " + c.first.IP + ":8447")
+	c.first.Sh("kubelet-ca ca promote --address " + second.IP + ":8447")
+	c.awaitServers(version, releasedVersion)
+	for _, server := range []*vpc.Machine{c.first, second} {
+		worker.Sh(askAgain(releasedAgent, server))
+		c.first.Sh(askAgain("kubelet-ca-agent", server))
+	}
+	// Each agent reports to the first host, and the old server must read those reports from its Lease.
+	c.first.Until("kubelet-ca nodes reissue --all --restart-kubelets --dry-run --address "+second.IP+":8447", "Agents: 3.")
+}

@@ -1,0 +1,3 @@
+# Open watches would make every restart take the whole grace period.
+spec:
+  terminationGracePeriodSeconds: 1

@@ -119,7 +119,7 @@ func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
 		if !program.Verifies() {
 			c.add(warn, "once every kubelet is ok, set --"+fleet.CAFlag+" (docs/install-kubeadm.md)", "%s verifies no kubelet on `logs` and `exec`", program)
 		} else if e.startedBeforeItsBundle(program) {
-			c.add(warn, "on "+program.Pod.Spec.NodeName+", run `pkill --exact kube-apiserver`, and the kubelet starts it again",
+			c.add(warn, "on "+program.Pod.Spec.NodeName+", run `pkill -KILL --exact kube-apiserver`, and the kubelet starts it again",
 				"%s started before the bundle on its host was last written, so it may reject kubelets or trust a retired CA", program)
 		}
 	}

@@ -96,7 +96,7 @@ func (s *site) rotate(b build) {
 	}
 	// With no Kubernetes API, nothing shows that the kubelets and the verifiers are ready.
 	s.Must(s.admin(b, "ca", "retire").Fails("GATE_CLOSED"))
-	s.Must(s.admin(b, "nodes", "reissue", "--all", "--within", "1s", "--restart-kubelets", "--force").Err())
+	s.Must(s.admin(b, "nodes", "reissue", lab.NodeName, "--within", "1s", "--restart-kubelets").Err())
 	s.Await("the agent to take the order", func() error { return agent.Logged("the reissue order", "installed a certificate") })
 	s.Must(s.admin(b, "ca", "retire", "--force").Err())
 

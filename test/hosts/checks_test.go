@@ -49,16 +49,24 @@ func (c *cluster) awaitDoctor(passing ...string) {
 	c.first.Until("kubelet-ca doctor", texts...)
 }
 
-const shellPods = `{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: shell}, spec: {
-  selector: {matchLabels: {app: shell}},
-  template: {metadata: {labels: {app: shell}}, spec: {tolerations: [{operator: Exists}], terminationGracePeriodSeconds: 0,
-    containers: [{name: shell, image: "` + vpc.ShellImage + `", command: [busybox, sh, -c, "echo logged; exec busybox sleep inf"]}]}}}}`
+// shellPods give `logs` and `exec` something to reach on every node.
+const shellPods = `apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: shell}
+spec:
+  selector: {matchLabels: {app: shell}}
+  template:
+    metadata: {labels: {app: shell}}
+    spec:
+      tolerations: [{operator: Exists}]
+      terminationGracePeriodSeconds: 0
+      containers: [{name: shell, image: "` + vpc.ShellImage + `", command: [busybox, sh, -c, "echo logged; exec busybox sleep inf"]}]
+`
 
 // logsAndExec is a script that reaches a Pod on a node through one host's kube-apiserver.
 func logsAndExec(through, node *vpc.Machine) string {
 	kubectl := kubectlAt(through)
-	return kubectl + "apply --filename - <<<'" + shellPods + "'\n" +
-		"pod=$(" + kubectl + "get pods --selector app=shell --field-selector spec.nodeName=" + node.Name + " --output name)\n" +
+	return "pod=$(" + kubectl + "get pods --selector app=shell --field-selector spec.nodeName=" + node.Name + " --output name)\n" +
 		kubectl + "logs $pod\n" +
 		// A time limit on the request would break the stream.
 		strings.Replace(kubectl, "--request-timeout=20s", "", 1) + "exec $pod -- busybox echo executed"

@@ -64,7 +64,7 @@ func installOnRunningCluster(v *vpc.VPC) *cluster {
 	v.Step("a cluster of Kubernetes %s", v.Version)
 	c := newCluster(v)
 	worker := c.launch(vpc.Worker)
-	c.first.Init(c.Manual("csr.md", "signer-"+c.KubeadmAPI()))
+	c.init(c.Manual("csr.md", "signer-"+c.KubeadmAPI()))
 	worker.Join()
 
 	c.Step("install the chart")
@@ -113,7 +113,7 @@ func (c *cluster) readBundleOnNewHost(m *vpc.Machine) {
 	c.awaitVerdict("ok")
 	c.Await("logs to fail", func() error { return c.first.Try(logsAndExec(m, m)).Fails("x509") })
 	c.Await("doctor's advice", func() error {
-		return c.first.Try("kubelet-ca doctor").Has("on " + m.Name + ", run `pkill --exact kube-apiserver`")
+		return c.first.Try("kubelet-ca doctor").Has("on " + m.Name + ", run `pkill -KILL --exact kube-apiserver`")
 	})
 	restartAPIServer(m, "rotation.md", "restart-api-server")
 	c.Await("doctor to be content", func() error {

@@ -44,6 +44,12 @@ func (c *cluster) launch(role vpc.Role) *vpc.Machine {
 	return m
 }
 
+// init runs `kubeadm init` on the first host.
+func (c *cluster) init(snippets ...string) {
+	c.first.Init(snippets...)
+	c.first.Sh(kubectl + "create --filename - <<<'" + shellPods + "'")
+}
+
 // follow runs a block of the manual on a host.
 func follow(m *vpc.Machine, page, block string) string {
 	m.T.Helper()

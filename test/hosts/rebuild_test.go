@@ -25,7 +25,7 @@ func TestRebuild(t *testing.T) {
 
 		c.Step("kubeadm reset, kubeadm init and helm install, on the same host")
 		c.first.Sh("kubeadm reset --force; sed -i 's/--cloud-provider=external//' /etc/default/kubelet; systemctl reset-failed")
-		c.first.Init(c.kubeadmSnippet())
+		c.init(c.kubeadmSnippet())
 		if failed := c.first.Try("systemctl is-failed kubelet-ca-bootstrap"); failed.Err() == nil {
 			c.T.Error("the bootstrap unit failed for want of the server that its kubelet is to start")
 		}
@@ -54,7 +54,7 @@ func (c *cluster) startFromUnit() {
 	c.Step("the server's unit serves the first node, whose kubelet has an external cloud provider")
 	follow(c.first, guide, "unit")
 	c.first.Sh("sed -i 's/--rotate-server-certificates=true/& --cloud-provider=external/' /etc/default/kubelet")
-	c.first.Init(c.bundleSnippets()...)
+	c.init(c.bundleSnippets()...)
 	c.first.Until("kubelet-ca-agent status")
 	c.awaitServers(version)
 	c.wantDoors(c.first, "issue")

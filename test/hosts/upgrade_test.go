@@ -74,7 +74,7 @@ func installRelease(v *vpc.VPC) (c *cluster, second, worker *vpc.Machine) {
 		}
 	}
 	c.first.Sh("dpkg --install released/dist/kubelet-ca_*.deb\n" + userDataBeforeInit(c.first, tree))
-	c.first.Init(v.Read(tree + "/deploy/kubeadm.yaml"))
+	c.init(v.Read(tree + "/deploy/kubeadm.yaml"))
 	// metrics-server has no node to run on until the worker joins.
 	install := strings.Replace(v.Manual(guide, "install"), "dist/kubelet-ca-chart_*.tgz", "released/deploy/helm/kubelet-ca", 1)
 	c.first.Sh(install)

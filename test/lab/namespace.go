@@ -26,7 +26,7 @@ const insideVariable, runVariable = "LAB_INSIDE", "LAB_RUN"
 // Inside reports whether the test runs in the namespaces that Isolated made for it.
 func Inside(t *testing.T) bool { return os.Getenv(insideVariable) == t.Name() }
 
-// RunID tells this run of the tests from any other. It is the same inside the namespaces and outside.
+// RunID is the PID of the test binary that `go test` started. It is the same inside the namespaces and outside.
 func RunID() string { return cmp.Or(os.Getenv(runVariable), strconv.Itoa(os.Getpid())) }
 
 // Isolated runs a top-level test's body in new network, mount, PID and UTS

@@ -4,7 +4,6 @@ package vpc
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -16,7 +15,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
 
-const cgroupRoot = "/sys/fs/cgroup"
+const cgroupRoot, cgroupPrefix = "/sys/fs/cgroup", "kubelet-ca-"
 
 // A hierarchy is one line of /proc/self/cgroup.
 type hierarchy struct {
@@ -53,9 +52,23 @@ func cgroupsOf(t *testing.T) (cgroups, error) {
 	hierarchies, err := ownHierarchies()
 	var dirs cgroups
 	for _, h := range hierarchies {
-		dirs = append(dirs, filepath.Join(cgroupRoot, h.folder(), h.path, fmt.Sprintf("kubelet-ca-%s-%s", lab.RunID(), t.Name())))
+		dirs = append(dirs, filepath.Join(cgroupRoot, h.folder(), h.path, cgroupPrefix+lab.RunID()+"-"+t.Name()))
 	}
 	return dirs, err
+}
+
+// abandoned returns the cgroups beside c whose run was interrupted before it could remove them.
+func (c cgroups) abandoned() (left cgroups) {
+	for _, dir := range c {
+		others, _ := filepath.Glob(filepath.Join(filepath.Dir(dir), cgroupPrefix+"*-Test*")) // the pattern is well formed
+		for _, other := range others {
+			pid, _, _ := strings.Cut(strings.TrimPrefix(filepath.Base(other), cgroupPrefix), "-")
+			if _, err := os.Stat("/proc/" + pid); errors.Is(err, fs.ErrNotExist) {
+				left = append(left, other)
+			}
+		}
+	}
+	return left
 }
 
 func (c cgroups) below(name string) cgroups {

@@ -53,6 +53,8 @@ func (m *Machine) formatDisk() {
 	for _, name := range programs {
 		link(disk+"/usr/bin/"+name, programsDir+"/"+name)
 	}
+	// kubeadm 1.30 asks crictl whether the runtime is up and has the images. Both hold.
+	link(disk+"/usr/bin/crictl", "true")
 	// The nftables back end needs more of the kernel.
 	for _, name := range iptablesNames {
 		link(disk+"/etc/alternatives/"+name, "/usr/sbin/xtables-legacy-multi")

@@ -18,9 +18,40 @@ const (
 	token = "labtok.0000000000000000"
 	// certificateKey lets a joining control-plane host fetch the cluster's keys.
 	certificateKey = "0000000000000000000000000000000000000000000000000000000000000000"
-	// The kernel's config cannot be read here. Up to 1.30, kubeadm wants crictl to pull the images, which the hosts have already.
-	hostSettings = "nodeRegistration: {ignorePreflightErrors: [SystemVerification, FileExisting-crictl]}\npatches: {directory: /etc/kubeadm-patches}\n"
+	// The kernel's config cannot be read here.
+	hostSettings = "nodeRegistration: {ignorePreflightErrors: [SystemVerification]}\npatches: {directory: /etc/kubeadm-patches}\n"
 )
+
+// kubeProxy stands in for kubeadm's own, which is privileged and so could write the kernel's settings.
+const kubeProxy = `apiVersion: v1
+kind: ServiceAccount
+metadata: {namespace: kube-system, name: kube-proxy}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: kube-proxy}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:node-proxier"}
+subjects: [{kind: ServiceAccount, namespace: kube-system, name: kube-proxy}]
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {namespace: kube-system, name: kube-proxy}
+spec:
+  selector: {matchLabels: {app: kube-proxy}}
+  template:
+    metadata: {labels: {app: kube-proxy}}
+    spec:
+      serviceAccountName: kube-proxy
+      hostNetwork: true
+      tolerations: [{operator: Exists}]
+      containers:
+        - name: kube-proxy
+          image: registry.k8s.io/kube-proxy:%s
+          env: [{name: KUBERNETES_SERVICE_HOST, value: %s}, {name: KUBERNETES_SERVICE_PORT, value: "6443"}]
+          command: [kube-proxy, --cluster-cidr=%s, --iptables-localhost-nodeports=false, --oom-score-adj=0,
+            --conntrack-max-per-core=0, --conntrack-tcp-timeout-established=0, --conntrack-tcp-timeout-close-wait=0]
+          securityContext: {capabilities: {add: [NET_ADMIN]}}
+`
 
 // KubeadmAPI returns the newest version of kubeadm's config that the hosts' kubeadm reads.
 func (v *VPC) KubeadmAPI() string {
@@ -33,7 +64,7 @@ func (v *VPC) KubeadmAPI() string {
 // Init runs `kubeadm init`. Each snippet is merged into the lab's config, as Merge does it.
 func (m *Machine) Init(snippets ...string) {
 	m.T.Helper()
-	// The kubelet's and kube-proxy's settings keep them from the kernel's settings, and from minding this machine's disk.
+	// The kubelet's settings keep it from the kernel's settings, and from minding how full its disk is.
 	config := fmt.Sprintf(`apiVersion: kubeadm.k8s.io/%[1]s
 kind: ClusterConfiguration
 kubernetesVersion: %[2]s
@@ -54,19 +85,21 @@ oomScoreAdj: 0
 failSwapOn: false
 evictionHard: {imagefs.available: 0%%, nodefs.available: 0%%}
 imageGCHighThresholdPercent: 100
----
-apiVersion: kubeproxy.config.k8s.io/v1alpha1
-kind: KubeProxyConfiguration
-clusterCIDR: %[9]s
-conntrack: {maxPerCore: 0, tcpCloseWaitTimeout: 0s, tcpEstablishedTimeout: 0s}
-iptables: {localhostNodePorts: false}
-`, m.KubeadmAPI(), m.Version, m.IP, serviceCIDR, etcdTag, token, certificateKey, hostSettings, podsCIDR)
+`, m.KubeadmAPI(), m.Version, m.IP, serviceCIDR, etcdTag, token, certificateKey, hostSettings)
+	// With an election, each restart of kube-apiserver would also cost a restart of these, and a wait for their Leases.
+	m.addControllerFlag("--leader-elect=false")
 	m.Put("/etc/kubernetes/init.yaml", Merge(config, snippets...))
+	m.Put("/tmp/kube-proxy.yaml", fmt.Sprintf(kubeProxy, m.Version, m.IP, podsCIDR))
 	m.Sh(`kubeadm init --config /etc/kubernetes/init.yaml --upload-certs
 		install -D /etc/kubernetes/admin.conf ~/.kube/config
-		# A privileged container could write the kernel's settings.
-		kubeadm init phase addon kube-proxy --config /etc/kubernetes/init.yaml --print-manifest |
-			sed 's/privileged: true/capabilities: {add: [NET_ADMIN]}/' | kubectl apply --filename -`)
+		kubectl create --filename /tmp/kube-proxy.yaml`)
+}
+
+// addControllerFlag has kubeadm give a flag to this host's kube-controller-manager and kube-scheduler.
+func (m *Machine) addControllerFlag(flag string) {
+	for _, program := range []string{"kube-controller-manager", "kube-scheduler"} {
+		m.Put("/etc/kubeadm-patches/"+program+"+json.yaml", "[{op: add, path: /spec/containers/0/command/-, value: "+flag+"}]")
+	}
 }
 
 // PrepareJoin writes JoinFile, for a worker or a control-plane host as the machine's role has it.
@@ -78,6 +111,7 @@ discovery: {bootstrapToken: {apiServerEndpoint: "%s:6443", token: %s, unsafeSkip
 %s`, m.KubeadmAPI(), address(0), token, hostSettings)
 	if m.Role == ControlPlane {
 		config += fmt.Sprintf("controlPlane: {certificateKey: %q}\n", certificateKey)
+		m.addControllerFlag("--leader-elect-resource-namespace=absent") // so they stand by for ever
 		m.Sh("mkdir -p ~/.kube && ln -sf /etc/kubernetes/admin.conf ~/.kube/config")
 	}
 	m.Put(JoinFile, config)

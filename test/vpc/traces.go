@@ -36,6 +36,7 @@ func watchMachine(t *testing.T) (check func()) {
 	before := readWatched()
 	groups, err := cgroupsOf(t)
 	expect.OK(t, err)
+	_ = groups.abandoned().remove() // the kernel refuses any that is in use
 	return func() {
 		for path, now := range readWatched() {
 			if now != before[path] {

@@ -1,0 +1,43 @@
+package server_test
+
+import (
+	"errors"
+	"sync/atomic"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	k8stesting "k8s.io/client-go/testing"
+
+	"github.com/kubeletca/kubelet-ca/client"
+	"github.com/kubeletca/kubelet-ca/internal/expect"
+	"github.com/kubeletca/kubelet-ca/internal/testpki"
+)
+
+// failWhile makes the API fail a verb on a resource, once the returned switch is set. Call it before the server starts.
+func (c *cluster) failWhile(verb, resource string) *atomic.Bool {
+	var failing atomic.Bool
+	c.api.PrependReactor(verb, resource, func(k8stesting.Action) (bool, runtime.Object, error) {
+		return failing.Load(), nil, errors.New("connection refused")
+	})
+	return &failing
+}
+
+func TestARestartWhileTheAPIIsDownStillAsksForTheKeyProof(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	down, node := c.failWhile("*", "*"), c.Launch()
+	own := c.Start().MustIssue(node).KeyPair
+	c.Stop()
+	expect.OK(t, c.api.Tracker().Add(&corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{Name: node.PrivateDNSName, CreationTimestamp: metav1.Now()},
+		Status:     corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}},
+	}))
+	c.start().Stop()
+
+	down.Store(true)
+	_, err := c.Start().Issue(node.Credentials, client.Request{})
+	expect.Error(t, err, "KEY_PROOF_REQUIRED")
+	testpki.Must(c.Issue(node.Credentials, client.Request{Held: []client.KeyPair{own}}))
+}

@@ -50,14 +50,19 @@ func TestACertificateThatDiffersFromItsGrantIsCaught(t *testing.T) {
 		edit testpki.Edit
 	}{
 		{"subject", func(c *x509.Certificate) { c.Subject.Organization = []string{"system:masters"} }},
+		{"subject", func(c *x509.Certificate) { c.Subject.CommonName = "admin" }},
 		{"subject", func(c *x509.Certificate) { c.Subject.Locality = []string{"x"} }},
 		{"names", func(c *x509.Certificate) { c.IPAddresses = []net.IP{{10, 0, 0, 1}} }},
+		{"names", func(c *x509.Certificate) { c.DNSNames = []string{"kubernetes"} }},
 		{"names", func(c *x509.Certificate) { c.URIs = []*url.URL{{Scheme: "spiffe", Host: "x"}} }},
 		{"dates", func(c *x509.Certificate) { c.NotAfter = c.NotAfter.Add(time.Second) }},
+		{"dates", func(c *x509.Certificate) { c.NotBefore = c.NotBefore.Add(-time.Second) }},
+		{"basic constraints", func(c *x509.Certificate) { c.BasicConstraintsValid = false }},
 		{"basic constraints", func(c *x509.Certificate) { c.IsCA = true }},
 		{"usages", func(c *x509.Certificate) { c.ExtKeyUsage = append(c.ExtKeyUsage, x509.ExtKeyUsageClientAuth) }},
 		{"usages", func(c *x509.Certificate) { c.ExtKeyUsage = nil }},
 		{"usages", func(c *x509.Certificate) { c.KeyUsage |= x509.KeyUsageKeyEncipherment }},
+		{"usages", func(c *x509.Certificate) { c.UnknownExtKeyUsage = []asn1.ObjectIdentifier{{2, 999}} }},
 		{"extension", func(c *x509.Certificate) { c.OCSPServer = []string{"http://x"} }},
 	} {
 		expect.Error(t, issuer.compare(ca.Sign(key, asRight, tc.edit).Cert, grant, now), "its "+tc.says)

@@ -1,0 +1,40 @@
+package issuance
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/kubeletca/kubelet-ca/internal/expect"
+	"github.com/kubeletca/kubelet-ca/internal/inventory"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+)
+
+// The server's own tests connect only from loopback, so they cannot show this.
+func TestOnlyLoopbackStandsForTheServersHost(t *testing.T) {
+	host, stranger := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("10.0.0.2")
+	p := &Pipeline{
+		Policy:  &policy.Policy{Config: policy.Config{VPCs: []string{"vpc-1"}}, Roles: []policy.Role{{Account: "1"}}},
+		Cluster: testpki.Must(cluster.NewView(cluster.Options{})), HostAddresses: func() []netip.Addr { return []netip.Addr{host} },
+	}
+	member := testpki.Must(p.Policy.MemberNamed("ip-10-0-0-1", []inventory.Instance{
+		{Account: "1", VPC: "vpc-1", State: "running", PrivateDNSName: "ip-10-0-0-1", Primary: []netip.Addr{host}},
+	}))
+	for source, want := range map[netip.Addr]netip.Addr{netip.IPv6Loopback(): host, stranger: stranger} {
+		expect.Equal(t, p.evidence(source, nil, member, &keyset.Snapshot{Keyset: &keyset.Keyset{}}).Sources, []netip.Addr{want})
+	}
+}
+
+// Otherwise an outage of STS would have every node held back.
+func TestOnlyACallersFaultCountsAgainstIt(t *testing.T) {
+	for reason, want := range map[refusal.Reason]bool{
+		refusal.ProofRejected: true, refusal.RoleNotAllowed: true, refusal.STSUnavailable: false, refusal.Overloaded: false,
+	} {
+		if got := isJunk(reason); got != want {
+			t.Errorf("isJunk(%s) = %t, want %t", reason, got, want)
+		}
+	}
+}

@@ -1,0 +1,49 @@
+package keyset_test
+
+import (
+	"encoding/json"
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+)
+
+func TestAnUnsoundKeysetIsNeitherWrittenNorRead(t *testing.T) {
+	for _, tc := range []struct {
+		says  string
+		spoil func(l *lineage)
+	}{
+		{"no format version", func(l *lineage) { l.FormatVersion = 0 }},
+		{"no revision", func(l *lineage) { l.Revision = 0 }},
+		{"0 CAs are active", func(l *lineage) { l.CAs[0].State = keyset.Previous }},
+		{"several CAs are staged", func(l *lineage) { l.CAs[1].State = keyset.Retired; l.stage("third"); l.CAs[1].State = keyset.Staged }},
+		{"window is negative", func(l *lineage) { l.Reissue = &keyset.Reissue{Within: -time.Second} }},
+		{"listed twice", func(l *lineage) { l.CAs = append(l.CAs, new(*l.CAs[1])); l.CAs[2].State = keyset.Retired }},
+		{"its state is", func(l *lineage) { l.CAs[1].State = "revoked" }},
+		{"active and has no key", func(l *lineage) { l.CAs[0].Key = keyset.Key{} }},
+		{"several keys", func(l *lineage) { l.CAs[0].Key.File = "/ca.key" }},
+		{"not its own", func(l *lineage) { l.CAs[0].Key = l.CAs[1].Key }},
+		{"cross certificate", func(l *lineage) { l.CAs[1].Cross[0].By = "unknown" }},
+		{"cross certificate", func(l *lineage) { l.CAs[1].AddCross(l.CAs[0].ID, l.pairs[0].SubCA("another key").Cert) }},
+		{"cross certificate", func(l *lineage) {
+			l.CAs[1].Cross[0].Certificate = append(l.CAs[1].Cross[0].Certificate, testpki.CA("extra").Cert)
+		}},
+	} {
+		l := newLineage()
+		l.stage("second")
+		l.cross(0, 1)
+		tc.spoil(l)
+		if _, err := l.Marshal(); err == nil || !strings.Contains(err.Error(), tc.says) {
+			t.Errorf("Marshal gave the error %v, want %q", err, tc.says)
+		}
+		if _, err := keyset.Parse(testpki.Must(json.Marshal(l.Keyset))); !errors.Is(err, keyset.ErrUnreadable) || !strings.Contains(err.Error(), tc.says) {
+			t.Errorf("Parse gave the error %v, want %q", err, tc.says)
+		}
+	}
+	if _, err := keyset.Parse([]byte(`{"formatVersion":1,"revision":1,"cas":[{"state":"active"}]}`)); !errors.Is(err, keyset.ErrUnreadable) {
+		t.Errorf("a CA with no certificate gave the error %v", err)
+	}
+}

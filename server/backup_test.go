@@ -1,0 +1,142 @@
+package server_test
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	k8stesting "k8s.io/client-go/testing"
+
+	"github.com/kubeletca/kubelet-ca/internal/expect"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/replica"
+	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+)
+
+func (c *cluster) backup() *keyset.Keyset {
+	return testpki.Must(keyset.Parse(testpki.Must(c.rpc.BackupKeyset(c.t.Context(), &pb.BackupKeysetRequest{})).GetKeyset()))
+}
+
+func (c *cluster) restore(backup *keyset.Keyset, options *pb.ChangeOptions) (*pb.Plan, error) {
+	response, err := c.rpc.RestoreKeyset(c.t.Context(), &pb.RestoreKeysetRequest{Keyset: testpki.Must(backup.Marshal()), Options: options})
+	return response.GetPlan(), err
+}
+
+func (c *cluster) keysetFile() string { return keyset.Directory(c.Config.StateDir).String() }
+
+// inSecret keeps the keyset in a Secret. Unlike the real API server, the stand-in sets no resource version.
+func (c *cluster) inSecret() *cluster {
+	c.Config.Keyset.Store = serverconfig.Secret
+	c.api.PrependReactor("create", "secrets", func(action k8stesting.Action) (bool, runtime.Object, error) {
+		action.(k8stesting.CreateAction).GetObject().(*corev1.Secret).ResourceVersion = "1"
+		return false, nil, nil
+	})
+	return c
+}
+
+func TestARestoreThatChangesWhatIsTrustedIsGated(t *testing.T) {
+	c := newCluster(t).start()
+	blockedBy := func(backup *keyset.Keyset, want map[string]string) {
+		t.Helper()
+		wantBlockers(t, testpki.Must(c.restore(backup, dryRun())), want)
+	}
+	seeded := c.backup()
+	first, second := "CA "+string(seeded.CAs[0].ID), "CA "+c.stage(&pb.StageCARequest{}).GetCaId()
+	staged := c.backup()
+	blockedBy(staged, nil)
+	blockedBy(seeded, map[string]string{second: "staged now, and is not in the backup"})
+	dropped := staged.Clone()
+	dropped.CAs[0].CrossDropped = true
+	blockedBy(dropped, map[string]string{first: "dropped in the backup"})
+
+	testpki.Must(c.rpc.RetireCA(t.Context(), &pb.RetireCARequest{DropCrossCertificates: true, VerifiersReady: true}))
+	blockedBy(c.backup(), nil)
+	blockedBy(seeded, nil)
+	blockedBy(staged, map[string]string{second: "retired now, and staged in the backup"})
+	stranger := testpki.Must(seeded.Stage(keyset.Certificates{testpki.CA("stranger").Cert}, keyset.Key{}, time.Now()))
+	blockedBy(seeded, map[string]string{"CA " + string(stranger.ID): "unknown now, and trusted in the backup"})
+	_, err := c.restore(seeded, nil)
+	wantRefusal(t, err, refusal.GateClosed)
+}
+
+func TestARestoreKeepsDenialsDropsTheOrderAndOutranksEveryReplica(t *testing.T) {
+	c := newCluster(t).start()
+	c.deny("before")
+	old := c.backup()
+	old.Reissue = &keyset.Reissue{ID: "old", StartedAt: time.Now(), RestartKubelets: true}
+	c.deny("after")
+	c.report(replica.Status{Name: "other", Revision: 20})
+	testpki.Must(c.restore(old, nil))
+
+	restored := c.backup()
+	c.wantOrders("denied [before after], waived []")
+	expect.Equal(t, restored.Revision, 21)
+	expect.OK(t, expect.True(restored.Reissue == nil, "no reissue order"))
+	expect.OK(t, expect.True(restored.BundleChangedAt.After(old.BundleChangedAt), "a bundle that agents take as newer"))
+}
+
+func TestARestoreMendsALostStoreButOverwritesNoDamagedOne(t *testing.T) {
+	c := newCluster(t).start()
+	_, err := c.rpc.RestoreKeyset(t.Context(), &pb.RestoreKeysetRequest{Keyset: []byte("garbage")})
+	wantRefusal(t, err, refusal.BadRequest, "is damaged")
+	_, err = c.restore(c.backup(), &pb.ChangeOptions{ExpectedRevision: 7})
+	wantRefusal(t, err, refusal.KeysetConflict)
+
+	testpki.Write(t, c.keysetFile(), "garbage")
+	_, err = c.restore(c.backup(), &pb.ChangeOptions{Force: true})
+	wantRefusal(t, err, refusal.StepNotPossible, "move it aside")
+	expect.Equal(t, string(testpki.Must(os.ReadFile(c.keysetFile()))), "garbage")
+
+	expect.OK(t, os.Remove(c.keysetFile()))
+	testpki.Must(c.restore(c.backup(), &pb.ChangeOptions{ExpectedRevision: 1}))
+	expect.Equal(t, testpki.Must(keyset.Parse(testpki.Must(os.ReadFile(c.keysetFile())))).Revision, 2)
+}
+
+func TestARestoreWaitsForAStoreThatCannotBeRead(t *testing.T) {
+	c := newCluster(t).inSecret()
+	down := c.failWhile("get", "secrets")
+	c.start()
+	down.Store(true)
+	_, err := c.restore(c.backup(), nil)
+	wantRefusal(t, err, refusal.KeysetUnavailable, "reading Secret")
+}
+
+func TestAMigrationCopiesOnlyTheNewestKeysetToAnAbsentSecret(t *testing.T) {
+	c := newCluster(t)
+	unreadable, unwritable := c.failWhile("get", "secrets"), c.failWhile("create", "secrets")
+	seeded := testpki.Must(c.start().backup().Marshal())
+	c.deny("a")
+	newest := testpki.Must(c.backup().Marshal())
+	migrate := func() error {
+		_, err := c.rpc.MigrateKeyset(t.Context(), &pb.MigrateKeysetRequest{})
+		return err
+	}
+	testpki.Write(t, c.keysetFile(), "garbage")
+	wantRefusal(t, migrate(), refusal.StepNotPossible, "is damaged")
+	testpki.Write(t, c.keysetFile(), seeded)
+	wantRefusal(t, migrate(), refusal.StepNotPossible, "has since moved to 2")
+	testpki.Write(t, c.keysetFile(), newest)
+
+	// The operator is told to delete the directory's copy, so a failure must not pass for success.
+	unwritable.Store(true)
+	wantRefusal(t, migrate(), refusal.KeysetUnavailable, "writing Secret")
+	unwritable.Store(false)
+	unreadable.Store(true)
+	wantRefusal(t, migrate(), refusal.KeysetUnavailable, "reading Secret")
+	unreadable.Store(false)
+
+	expect.OK(t, migrate())
+	secret := testpki.Must(c.api.CoreV1().Secrets("kube-system").Get(t.Context(), "kubelet-ca-keyset", metav1.GetOptions{}))
+	expect.Equal(t, string(secret.Data["keyset.json"]), string(newest))
+	wantRefusal(t, migrate(), refusal.StepNotPossible, "exists already")
+
+	_, err := testbed.New(t).Start().Admin().MigrateKeyset(t.Context(), &pb.MigrateKeysetRequest{})
+	wantRefusal(t, err, refusal.StepNotPossible, "no Kubernetes API")
+}

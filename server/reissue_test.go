@@ -1,0 +1,113 @@
+package server_test
+
+import (
+	"crypto/x509"
+	"testing"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kubeletca/kubelet-ca/internal/expect"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/replica"
+	"github.com/kubeletca/kubelet-ca/internal/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+)
+
+// withKubelets adds Nodes that have no address, by name and version.
+func (c *cluster) withKubelets(versions map[string]string) *cluster {
+	for name, version := range versions {
+		node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}}
+		node.Status.NodeInfo.KubeletVersion = version
+		expect.OK(c.t, c.api.Tracker().Add(node))
+	}
+	return c
+}
+
+func (c *cluster) reissue(request *pb.ReissueNodesRequest) *pb.Plan {
+	return testpki.Must(c.rpc.ReissueNodes(c.t.Context(), request)).GetPlan()
+}
+
+func TestAReissueRestartsNoKubeletUnlessTold(t *testing.T) {
+	c := newCluster(t).withKubelets(map[string]string{"reloads": "v1.36.0", "too-old": "v1.35.9", "unknown": "", "store": "v1.36.0", "agentless": "v1.35.0"}).start()
+	file := replica.Agent{Seen: 1, Mode: pb.AgentMode_AGENT_MODE_FILE}
+	c.report(replica.Status{Name: "other", Agents: replica.Agents{
+		"reloads": file, "too-old": file, "unknown": file, "store": {Seen: 1, Mode: pb.AgentMode_AGENT_MODE_STORE},
+	}})
+	wantBlockers(t, c.reissue(&pb.ReissueNodesRequest{All: true, Options: dryRun()}), map[string]string{"restarts": "3 kubelets"})
+	wantBlockers(t, c.reissue(&pb.ReissueNodesRequest{All: true, RestartKubelets: true, Options: dryRun()}), nil)
+	wantBlockers(t, c.reissue(&pb.ReissueNodesRequest{Nodes: []string{"reloads", "agentless"}, Options: dryRun()}), nil)
+
+	for what, request := range map[string]*pb.ReissueNodesRequest{
+		"that names no node":     {RestartKubelets: true},
+		"for an unknown node":    {Nodes: []string{"typo"}},
+		"with a negative window": {All: true, Within: durationpb.New(-time.Hour)},
+	} {
+		_, err := c.rpc.ReissueNodes(t.Context(), request)
+		wantOutcome(t, "an order "+what, err, refusal.BadRequest)
+	}
+}
+
+func TestAReissueDoesNotCutAnotherShort(t *testing.T) {
+	c := newCluster(t).withKubelets(map[string]string{"a": "", "b": ""}).start()
+	order := func(options *pb.ChangeOptions, nodes ...string) *pb.Plan {
+		return c.reissue(&pb.ReissueNodesRequest{Nodes: nodes, All: len(nodes) == 0, Within: durationpb.New(time.Hour), Options: options})
+	}
+	waitsFor := func(id string) map[string]string { return map[string]string{"order " + id: "still under way"} }
+	order(nil, "a")
+	id := c.backup().Reissue.ID
+	wantBlockers(t, order(dryRun(), "b"), waitsFor(id))
+	wantBlockers(t, order(dryRun(), "a", "b"), nil)
+	wantBlockers(t, order(dryRun()), nil)
+	c.report(replica.Status{Name: "other", Agents: replica.Agents{"a": {Seen: 1, Order: id, Progress: pb.OrderProgress_ORDER_PROGRESS_DONE}}})
+	wantBlockers(t, order(dryRun(), "b"), nil)
+
+	c.reissue(&pb.ReissueNodesRequest{All: true, RestartKubelets: true, Within: durationpb.New(time.Hour)})
+	wantBlockers(t, order(dryRun(), "b"), waitsFor(c.backup().Reissue.ID))
+	c.Advance(2 * time.Hour)
+	wantBlockers(t, order(dryRun(), "b"), nil)
+
+	c.reissue(&pb.ReissueNodesRequest{Cancel: true})
+	_, err := c.rpc.ReissueNodes(t.Context(), &pb.ReissueNodesRequest{Cancel: true})
+	wantRefusal(t, err, refusal.StepNotPossible, "no reissue order")
+}
+
+func TestAReissueHaltsWhenKubeletsDoNotComeBack(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t).withKubelets(map[string]string{"done": "", "working": "", "failed": "", "silent": "", "earlier": ""}).start()
+	c.reissue(&pb.ReissueNodesRequest{All: true, MaxFailures: 2})
+	id, now := c.backup().Reissue.ID, time.Now().Unix()
+	const done, failed = pb.OrderProgress_ORDER_PROGRESS_DONE, pb.OrderProgress_ORDER_PROGRESS_FAILED
+	c.report(replica.Status{Name: "other", Agents: replica.Agents{
+		"failed": {Seen: now, Order: id, Progress: failed}, "silent": {Seen: 1, Order: id},
+		// None of these counts.
+		"done": {Seen: 1, Order: id, Progress: done}, "working": {Seen: now, Order: id},
+		"earlier": {Seen: now, Order: "earlier", Progress: failed}, "no-such-node": {Seen: now, Order: id, Progress: failed},
+	}})
+	expect.Eventually(t, func() error { return expect.True(c.backup().Reissue.Halted != "", "the order to halt") })
+	expect.Equal(t, testpki.Must(c.rpc.GetStatus(t.Context(), &pb.GetStatusRequest{})).GetReissue().GetFailed(), []string{"failed", "silent"})
+}
+
+func TestAnOrderReachesOnlyItsNodesAndOnlyOnce(t *testing.T) {
+	c := newCluster(t).withKubelets(map[string]string{"a": "", "b": ""}).start()
+	c.reissue(&pb.ReissueNodesRequest{Nodes: []string{"a"}})
+	id, service := c.backup().Reissue.ID, pb.NewNodeServiceClient(dial(t, c.Bed))
+	for _, tc := range []struct{ node, carriedOut, want string }{{"a", "", id}, {"a", id, ""}, {"b", "", ""}} {
+		pair := c.CA.Leaf(testpki.Valid(-time.Hour, time.Hour), func(cert *x509.Certificate) {
+			cert.Subject.CommonName, cert.Subject.Organization = policy.NodePrefix+tc.node, []string{policy.NodeGroup}
+		})
+		report := testpki.Must(proto.Marshal(&pb.AgentReport{SignedAt: timestamppb.Now(), OrderId: tc.carriedOut}))
+		keyProof := testpki.Must(proof.SignKey([]*x509.Certificate{pair.Cert}, pair.Key, proof.ForCheckIn, sandbox.Cluster, report))
+		response := testpki.Must(service.CheckIn(t.Context(), &pb.CheckInRequest{Report: report, KeyProof: keyProof}))
+		if got := response.GetReissue().GetId(); got != tc.want {
+			t.Errorf("the node %s, having carried out %q, got the order %q, want %q", tc.node, tc.carriedOut, got, tc.want)
+		}
+	}
+}

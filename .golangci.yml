@@ -7,6 +7,7 @@ linters:
   enable:
     - bodyclose
     - errorlint
+    - forbidigo
     - gosec
     - misspell
     - nilnil
@@ -16,6 +17,11 @@ linters:
     - unconvert
     - usetesting
   settings:
+    forbidigo:
+      analyze-types: true
+      forbid:
+        - pattern: ^testing\.\w+\.Skip(f|Now)?$
+          msg: A skipped test looks like one that passed. Fail instead, or use a build constraint.
     gosec:
       config:
         # Directories hold public certificates beside keys that have their own mode.

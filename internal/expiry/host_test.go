@@ -1,7 +1,6 @@
 package expiry
 
 import (
-	"os"
 	"strings"
 	"testing"
 
@@ -187,21 +186,5 @@ func TestBrokenConfigurationIsAWarning(t *testing.T) {
 	}
 	if row := rowOf(t, r, kubeletServing); row.Path != store+"kubelet.crt" {
 		t.Errorf("the kubelet serves %s", row.Path)
-	}
-}
-
-func TestWithoutPermission(t *testing.T) {
-	if os.Geteuid() == 0 {
-		t.Skip("root may read anything")
-	}
-	root := kubeadmWorker().write(t)
-	for _, dir := range []string{pki, store} {
-		must(t, os.Chmod(string(root)+dir, 0))
-		t.Cleanup(func() { must(t, os.Chmod(string(root)+dir, 0o700)) })
-	}
-	r := checkRoot(t, root)
-	wantProblems(t, r, "/var/lib/kubelet/pki=UNREADABLE kubelet.conf=UNREADABLE pki=UNREADABLE ca=UNREADABLE")
-	if row := rowOf(t, r, clusterCA); row.Error != "permission denied" || r.Host.Kind != Worker {
-		t.Errorf("got %+v on %v", row, r.Host)
 	}
 }

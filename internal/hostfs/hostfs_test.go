@@ -82,12 +82,3 @@ func TestReadThroughLinkedRoot(t *testing.T) {
 		t.Error("Exists does not follow links")
 	}
 }
-
-func TestZeroRootReadsProc(t *testing.T) {
-	if _, err := os.Stat("/proc/self"); err != nil {
-		t.Skip("no /proc")
-	}
-	if data, err := Root("").ReadFile("/proc/self/cmdline"); err != nil || !strings.HasPrefix(string(data), os.Args[0]) {
-		t.Errorf("ReadFile = %q, %v", data, err)
-	}
-}

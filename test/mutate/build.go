@@ -9,8 +9,8 @@ import (
 	"strings"
 )
 
-// build links the test binary of each directory, and returns their top-level tests.
-func build(ctx context.Context, work, overlay string, dirs []string) ([]*test, error) {
+// build links the test binary of each directory, and returns the top-level tests that match pattern.
+func build(ctx context.Context, work, overlay, pattern string, dirs []string) ([]*test, error) {
 	var tests []*test
 	for i, dir := range dirs {
 		binary := filepath.Join(work, fmt.Sprintf("%d.test", i))
@@ -21,7 +21,7 @@ func build(ctx context.Context, work, overlay string, dirs []string) ([]*test, e
 		if _, err := os.Stat(binary); os.IsNotExist(err) {
 			continue // the package has no tests
 		}
-		names, err := isolated(ctx, dir, binary, "-test.list", "^(Test|Fuzz)").CombinedOutput()
+		names, err := isolated(ctx, dir, binary, "-test.list", pattern).CombinedOutput()
 		if err != nil {
 			return nil, fmt.Errorf("listing the tests of %s in a network namespace: %w\n%s", dir, err, names)
 		}

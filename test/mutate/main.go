@@ -24,7 +24,7 @@ import (
 
 type options struct {
 	dirs, testDirs []string
-	only           string
+	only, run      string
 	jobs           int
 }
 
@@ -32,6 +32,7 @@ func main() {
 	var o options
 	testDirs := flag.String("tests", "server", "directories whose tests run, besides the mutated ones, with commas between")
 	flag.StringVar(&o.only, "only", "", "a file with an earlier run's output; try only the mutants that it lists")
+	flag.StringVar(&o.run, "run", "^(Test|Fuzz)", "a regular expression for the top-level tests to run")
 	flag.IntVar(&o.jobs, "jobs", 4, "tests to run at once")
 	flag.Parse()
 	o.dirs = flag.Args()
@@ -68,7 +69,7 @@ func run(ctx context.Context, o options) error {
 		mutants = slices.DeleteFunc(mutants, func(m mutant) bool { return !strings.Contains(string(earlier), m.String()) })
 	}
 	fmt.Fprintf(os.Stderr, "%d mutants; building the tests\n", len(mutants))
-	tests, err := build(ctx, work, overlay, o.testDirs)
+	tests, err := build(ctx, work, overlay, o.run, o.testDirs)
 	if err != nil {
 		return err
 	}

@@ -223,3 +223,30 @@ func TestACSRMayShortenItsLifetimeButNotLengthenIt(t *testing.T) {
 		}
 	}
 }
+
+func TestACSRThatCannotBeSignedIsNotApproved(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	node := c.Launch()
+	c.CA = testpki.CA("kubernetes", func(ca *x509.Certificate) {
+		ca.ExcludedIPRanges = []*net.IPNet{{IP: node.IP().AsSlice(), Mask: net.CIDRMask(32, 32)}}
+	})
+	c.Config.CACert, c.Config.CAKey = c.CA.Files(t)
+	c.runOn(kubeletCSR("unsigned", node))
+	c.wantStates(map[string]string{"unsigned": "untouched"})
+}
+
+func TestAWriteThatFailedIsTriedAgain(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	failed := map[string]bool{} // the stand-in runs one call at a time
+	c.api.PrependReactor("update", "certificatesigningrequests", func(action k8stesting.Action) (bool, runtime.Object, error) {
+		request := action.(k8stesting.UpdateAction).GetObject().(*signingRequest)
+		first := !failed[request.Name]
+		failed[request.Name] = true
+		return first, request, errors.New("etcd is down")
+	})
+	node := c.Launch()
+	expect.OK(t, errors.Join(c.api.Tracker().Add(kubeletCSR("good", node)), c.api.Tracker().Add(kubeletCSR("bad", node, filedBy("system:node:other")))))
+	c.wantAnswers(map[string]string{"good": kube.ApprovedReason, "bad": "REQUESTER_MISMATCH"})
+}

@@ -32,6 +32,10 @@ func (c *cluster) planRetirement(dropCross bool) *pb.Plan {
 	return testpki.Must(c.rpc.RetireCA(c.t.Context(), &pb.RetireCARequest{DropCrossCertificates: dropCross, Options: dryRun()})).GetPlan()
 }
 
+func hostDirectory(path string) corev1.VolumeSource {
+	return corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: path}}
+}
+
 func TestWithNoKubernetesAPIARetirementWaits(t *testing.T) {
 	c := &cluster{Bed: testbed.New(t), t: t}
 	wantBlockers(t, c.start().rotated().planRetirement(true), map[string]string{"nodes": "no Kubernetes API", "verifiers": "no Kubernetes API"})
@@ -50,16 +54,26 @@ func TestARetirementWaitsForWhatCannotBeListed(t *testing.T) {
 
 func TestARetirementWaitsForAnAddonWhoseSecretCannotBeRead(t *testing.T) {
 	c := newCluster(t)
-	c.failWhile("get", "secrets").Store(true)
+	unreadable := c.failWhile("get", "secrets")
+	c.failWhile("create", "secrets").Store(true)
 	c.Config.Addons = []serverconfig.Addon{{Service: policy.ObjectName{Namespace: "kube-system", Name: "addon"}, Secret: "addon"}}
-	wantBlockers(t, c.start().rotated().planRetirement(false), map[string]string{"kube-system/addon": "connection refused"})
+	// With no Secret it has no certificate that could break.
+	wantBlockers(t, c.start().rotated().planRetirement(false), nil)
+	unreadable.Store(true)
+	wantBlockers(t, c.planRetirement(false), map[string]string{"kube-system/addon": "connection refused"})
 }
 
 func TestARetirementWaitsForAReplicaThatMayStillSignWithTheCA(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t).start().rotated()
-	c.report(replica.Status{Name: "other", Revision: 2})
-	wantBlockers(t, c.planRetirement(false), map[string]string{"other": "at revision 2, not 3"})
+	c.report(replica.Status{Name: "other", Revision: 2, BundleFile: "/bundle/ca.crt", BundleWrittenAt: time.Now()})
+	// The bundle that it wrote is not the current one either.
+	c.addVerifier("kube-apiserver", time.Now().Add(time.Hour), hostDirectory("/bundle"), "--kubelet-certificate-authority=/ca/ca.crt")
+	pods := c.api.CoreV1().Pods("kube-system")
+	pod := testpki.Must(pods.Get(t.Context(), "kube-apiserver", metav1.GetOptions{}))
+	pod.Spec.NodeName = "other"
+	testpki.Must(pods.Update(t.Context(), pod, metav1.UpdateOptions{}))
+	wantBlockers(t, c.planRetirement(true), map[string]string{"other": "at revision 2, not 3", "kube-system/kube-apiserver": "has written the current bundle"})
 }
 
 func TestASilentKubeletIsFoundByItsProviderID(t *testing.T) {
@@ -84,9 +98,6 @@ func TestAVerifierCountsOnlyIfItReadsTheCurrentBundle(t *testing.T) {
 			}},
 			Data: map[string]string{serverconfig.BundleKey: string(bundle)},
 		}))
-	}
-	file := func(dir string) corev1.VolumeSource {
-		return corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: dir}}
 	}
 	configMap := func(name, key string) corev1.VolumeSource {
 		return corev1.VolumeSource{ConfigMap: &corev1.ConfigMapVolumeSource{
@@ -113,10 +124,10 @@ func TestAVerifierCountsOnlyIfItReadsTheCurrentBundle(t *testing.T) {
 		{"absent", "", published, "does not hold the current bundle"},
 		{"current", "", configMap("kube-root-ca.crt", serverconfig.BundleKey), "is not the published bundle"},
 		{"current", "", configMap(serverconfig.BundleName, "other"), "is not the published bundle"},
-		{"current", "written", file("/bundle"), ""},
-		{"current", "written", file("/etc/kubernetes/pki"), "is not the published bundle"},
-		{"current", "unwritten", file("/bundle"), "no server named for its node"},
-		{"current", "serverless", file("/bundle"), "no server named for its node"},
+		{"current", "written", hostDirectory("/bundle"), ""},
+		{"current", "written", hostDirectory("/etc/kubernetes/pki"), "is not the published bundle"},
+		{"current", "unwritten", hostDirectory("/bundle"), "no server named for its node"},
+		{"current", "serverless", hostDirectory("/bundle"), "no server named for its node"},
 		{"current", "fileless", corev1.VolumeSource{}, "is not the published bundle"},
 	} {
 		pod := template.DeepCopy()

@@ -17,6 +17,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/replica"
 	"github.com/kubeletca/kubelet-ca/internal/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/testpki"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -33,6 +34,10 @@ func (c *cluster) withKubelets(versions map[string]string) *cluster {
 
 func (c *cluster) reissue(request *pb.ReissueNodesRequest) *pb.Plan {
 	return testpki.Must(c.rpc.ReissueNodes(c.t.Context(), request)).GetPlan()
+}
+
+func (c *cluster) failedNodes() []string {
+	return testpki.Must(c.rpc.GetStatus(c.t.Context(), &pb.GetStatusRequest{})).GetReissue().GetFailed()
 }
 
 func TestAReissueRestartsNoKubeletUnlessTold(t *testing.T) {
@@ -91,23 +96,41 @@ func TestAReissueHaltsWhenKubeletsDoNotComeBack(t *testing.T) {
 		"done": {Seen: 1, Order: id, Progress: done}, "working": {Seen: now, Order: id},
 		"earlier": {Seen: now, Order: "earlier", Progress: failed}, "no-such-node": {Seen: now, Order: id, Progress: failed},
 	}})
-	expect.Eventually(t, func() error { return expect.True(c.backup().Reissue.Halted != "", "the order to halt") })
-	expect.Equal(t, testpki.Must(c.rpc.GetStatus(t.Context(), &pb.GetStatusRequest{})).GetReissue().GetFailed(), []string{"failed", "silent"})
+	expect.Equal(t, c.failedNodes(), []string{"failed", "silent"})
+	expect.Eventually(t, func() error {
+		return expect.Contains(c.backup().Reissue.Halted, "did not come back", "failed", "silent")
+	})
+}
+
+// checkIn reports for a node whose certificate is an hour old, and returns the ID of any order for it.
+func (c *cluster) checkIn(node string, report *pb.AgentReport) string {
+	pair := c.CA.Leaf(testpki.Valid(-time.Hour, time.Hour), func(cert *x509.Certificate) {
+		cert.Subject.CommonName, cert.Subject.Organization = policy.NodePrefix+node, []string{policy.NodeGroup}
+	})
+	report.SignedAt = timestamppb.Now()
+	signed := testpki.Must(proto.Marshal(report))
+	keyProof := testpki.Must(proof.SignKey([]*x509.Certificate{pair.Cert}, pair.Key, proof.ForCheckIn, sandbox.Cluster, signed))
+	response := testpki.Must(pb.NewNodeServiceClient(dial(c.t, c.Bed)).CheckIn(c.t.Context(), &pb.CheckInRequest{Report: signed, KeyProof: keyProof}))
+	return response.GetReissue().GetId()
 }
 
 func TestAnOrderReachesOnlyItsNodesAndOnlyOnce(t *testing.T) {
 	c := newCluster(t).withKubelets(map[string]string{"a": "", "b": ""}).start()
 	c.reissue(&pb.ReissueNodesRequest{Nodes: []string{"a"}})
-	id, service := c.backup().Reissue.ID, pb.NewNodeServiceClient(dial(t, c.Bed))
+	id := c.backup().Reissue.ID
 	for _, tc := range []struct{ node, carriedOut, want string }{{"a", "", id}, {"a", id, ""}, {"b", "", ""}} {
-		pair := c.CA.Leaf(testpki.Valid(-time.Hour, time.Hour), func(cert *x509.Certificate) {
-			cert.Subject.CommonName, cert.Subject.Organization = policy.NodePrefix+tc.node, []string{policy.NodeGroup}
-		})
-		report := testpki.Must(proto.Marshal(&pb.AgentReport{SignedAt: timestamppb.Now(), OrderId: tc.carriedOut}))
-		keyProof := testpki.Must(proof.SignKey([]*x509.Certificate{pair.Cert}, pair.Key, proof.ForCheckIn, sandbox.Cluster, report))
-		response := testpki.Must(service.CheckIn(t.Context(), &pb.CheckInRequest{Report: report, KeyProof: keyProof}))
-		if got := response.GetReissue().GetId(); got != tc.want {
+		if got := c.checkIn(tc.node, &pb.AgentReport{OrderId: tc.carriedOut}); got != tc.want {
 			t.Errorf("the node %s, having carried out %q, got the order %q, want %q", tc.node, tc.carriedOut, got, tc.want)
 		}
 	}
+}
+
+func TestWithNoListOfNodesEveryFailureCounts(t *testing.T) {
+	c := (&cluster{Bed: testbed.New(t), t: t}).start()
+	c.reissue(&pb.ReissueNodesRequest{All: true})
+	id := c.backup().Reissue.ID
+	for _, node := range []string{"a", "b"} {
+		c.checkIn(node, &pb.AgentReport{OrderId: id, OrderProgress: pb.OrderProgress_ORDER_PROGRESS_FAILED})
+	}
+	expect.Equal(t, c.failedNodes(), []string{"a", "b"})
 }

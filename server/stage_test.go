@@ -96,3 +96,11 @@ func TestStagingWaitsForACAThatFailsToCrossSign(t *testing.T) {
 	c.AWS.SetKeyEnabled(arn, false)
 	wantBlockers(t, c.stage(&pb.StageCARequest{Options: dryRun()}), map[string]string{"cross-signing": "failed to sign"})
 }
+
+func TestATrustedCAWithNoKeyDoesNotStopTheOthersCrossSigning(t *testing.T) {
+	c, foreign := newCluster(t).start(), importing(testpki.CA("foreign").CertPEM(), "")
+	c.stage(foreign)
+	testpki.Must(c.rpc.RetireCA(t.Context(), &pb.RetireCARequest{}))
+	c.stage(foreign)
+	expect.OK(t, expect.Contains(fmt.Sprint(c.stage(&pb.StageCARequest{}).GetNotes()), "Cross-signed by", "has no key"))
+}

@@ -31,7 +31,7 @@ func TestANodeFilesOnlyForItsOwnServingCertificate(t *testing.T) {
 		"with client auth":         {func(f *policy.Filing) { f.Usages = append(f.Usages, "client auth") }, refusal.UsageNotAllowed},
 		"without server auth":      {func(f *policy.Filing) { f.Usages = []string{"digital signature"} }, refusal.UsageNotAllowed},
 		"with no SAN":              {func(f *policy.Filing) { f.CSR = csrFor(name) }, refusal.BadCSR},
-		"with no CSR":              {func(f *policy.Filing) { f.CSR = nil }, refusal.BadCSR},
+		"with no CSR":              {func(f *policy.Filing) { f.CSR = []byte("garbage") }, refusal.BadCSR},
 	} {
 		f := filing(policy.NodePrefix+name, name, "10.0.0.1")
 		tc.change(f)

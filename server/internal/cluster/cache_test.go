@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"crypto/x509"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"net"
@@ -65,7 +66,7 @@ func TestSavedNodesCountUntilTheRealOnesAreListed(t *testing.T) {
 func TestADamagedOrNewerCacheIsIgnored(t *testing.T) {
 	for what, content := range map[string]string{
 		"cut short":         cacheWithNode[:40],
-		"of a newer format": `{"formatVersion":2}`,
+		"of a newer format": `{"formatVersion":2,"clientCAs":["` + base64.StdEncoding.EncodeToString(testpki.CA("ca").Cert.Raw) + `"]}`,
 		"with a bad field":  `{"formatVersion":1,"readyNodes":7}`,
 		"with a damaged CA": `{"formatVersion":1,"clientCAs":["AAAA"]}`,
 	} {

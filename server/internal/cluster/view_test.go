@@ -1,10 +1,16 @@
 package cluster
 
 import (
+	"errors"
 	"net/netip"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	k8stesting "k8s.io/client-go/testing"
+
+	"github.com/kubeletca/kubelet-ca/internal/expect"
 )
 
 func TestRealNodesAreMachinesAtTheAddressesThatVerifiersDial(t *testing.T) {
@@ -29,4 +35,22 @@ func TestRealNodesAreMachinesAtTheAddressesThatVerifiersDial(t *testing.T) {
 			t.Errorf("a real node is dialled at %s: %t, want %t", address, got, want)
 		}
 	}
+}
+
+// A Node that the view lacks is asked for no key proof.
+func TestNoNodeIsLostToPagingOrToAFailedList(t *testing.T) {
+	api := fakeAPI(nil)
+	api.PrependReactor("list", "nodes", func(action k8stesting.Action) (bool, runtime.Object, error) {
+		if action.(k8stesting.ListActionImpl).ListOptions.Continue == "" {
+			return true, &corev1.NodeList{ListMeta: metav1.ListMeta{Continue: "more"}, Items: []corev1.Node{*readyNode("a")}}, nil
+		}
+		return true, &corev1.NodeList{Items: []corev1.Node{*readyNode("b")}}, nil
+	})
+	v := newView(api, cacheFile(t))
+	listNodes(t, v)
+	wantKnown(t, v, "a", 1)
+	wantKnown(t, v, "b", 1)
+
+	_, err := listSlim(t.Context(), failing(fakeAPI(nil), "nodes", errors.New("timed out")).CoreV1().Nodes(), metav1.ListOptions{})
+	expect.Error(t, err, "timed out")
 }

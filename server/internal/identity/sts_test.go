@@ -6,6 +6,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"slices"
 	"strings"
@@ -32,18 +33,21 @@ type stub struct {
 	status int
 	body   string
 	urls   []string
+	unread *strings.Reader
 }
 
 func (s *stub) RoundTrip(request *http.Request) (*http.Response, error) {
-	s.urls = append(s.urls, request.URL.String())
-	return &http.Response{StatusCode: s.status, Header: http.Header{}, Body: io.NopCloser(strings.NewReader(s.body))}, nil
+	s.urls, s.unread = append(s.urls, request.URL.String()), strings.NewReader(s.body)
+	return &http.Response{StatusCode: s.status, Header: http.Header{}, Body: io.NopCloser(s.unread)}, nil
 }
 
 func newSTS(t *testing.T, endpoint string, network *stub) *STS {
 	t.Helper()
 	config := aws.Config{Region: "us-west-2", BaseEndpoint: &endpoint, Credentials: aws.AnonymousCredentials{}}
 	s := testpki.Must(NewSTS(t.Context(), config, Options{Rate: 1000, Observe: func(error) {}}))
-	s.http.Transport = network
+	if network != nil {
+		s.http.Transport = network
+	}
 	return s
 }
 
@@ -113,4 +117,19 @@ func TestSTSIsNotCalledBeyondTheRate(t *testing.T) {
 	expect.OK(t, verify(t, s))
 	expect.Error(t, verify(t, s), "too many requests are waiting")
 	expect.Equal(t, len(network.urls), 1)
+}
+
+func TestLittleOfAnOversizedReplyIsRead(t *testing.T) {
+	network := &stub{status: http.StatusOK, body: genuineReply + strings.Repeat(" ", 1<<20)}
+	expect.Error(t, errors.Unwrap(verify(t, newSTS(t, "http://127.0.0.1:1", network))), "the reply is over")
+	if read := len(network.body) - network.unread.Len(); read > 2*maxReply {
+		t.Errorf("%d bytes of the body were read", read)
+	}
+
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Padding", strings.Repeat("a", 2*maxReply))
+		_, _ = io.WriteString(w, genuineReply)
+	}))
+	defer server.Close()
+	expect.Error(t, verify(t, newSTS(t, server.URL, nil)), "no usable answer")
 }

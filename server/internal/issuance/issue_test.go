@@ -10,6 +10,8 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/testpki"
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
+	"github.com/kubeletca/kubelet-ca/server/internal/guard"
+	"github.com/kubeletca/kubelet-ca/server/internal/identity"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
 
@@ -37,4 +39,11 @@ func TestOnlyACallersFaultCountsAgainstIt(t *testing.T) {
 			t.Errorf("isJunk(%s) = %t, want %t", reason, got, want)
 		}
 	}
+}
+
+func TestASourceThatIsHeldBackCostsNoCallToSTS(t *testing.T) {
+	p, source := &Pipeline{Sources: guard.NewSources(guard.Limits{Rate: 1})}, netip.MustParseAddr("10.0.0.1")
+	testpki.Must(p.Sources.Prove(source))
+	_, err := p.identify(t.Context(), source, identity.Claim{}, nil, nil)
+	expect.Equal(t, refusal.ReasonOf(err), refusal.RateLimited)
 }

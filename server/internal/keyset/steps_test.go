@@ -70,3 +70,23 @@ func TestEditingACloneLeavesTheKeysetAlone(t *testing.T) {
 	clone.CAs[1].Cross[0].By, clone.Orders.Allowed[0].Node, clone.Orders.Denied[0].Node, clone.Reissue.Halted = "x", "x", "x", "x"
 	expect.Equal(t, string(testpki.Must(l.Marshal())), before)
 }
+
+// An add-on's caBundle keeps a CA for a while after its retirement, and that time must not start again.
+func TestDroppingCrossCertificatesLaterDoesNotTrustTheCAAgain(t *testing.T) {
+	l, retired := newLineage(), time.Now().Add(time.Hour)
+	second := l.stage("second")
+	expect.OK(t, l.Retire(second, false, retired))
+	expect.OK(t, l.Retire(second, true, retired.Add(time.Hour)))
+	expect.Equal(t, len(l.BundleWithRetired(retired.Add(-time.Minute))), 2)
+	expect.Equal(t, len(l.BundleWithRetired(retired.Add(time.Minute))), 1)
+	expect.Equal(t, l.BundleChangedAt, retired.UTC())
+}
+
+// The old one may lack a limit that the new one has.
+func TestACrossCertificateReplacesOnlyThatOfTheSameCA(t *testing.T) {
+	ca, newer := &keyset.CA{}, testpki.CA("newer").Cert
+	ca.AddCross("a", testpki.CA("older").Cert)
+	ca.AddCross("b", newer)
+	ca.AddCross("a", newer)
+	expect.Equal(t, ca.Cross, []keyset.Cross{{By: "b", Certificate: keyset.Certificates{newer}}, {By: "a", Certificate: keyset.Certificates{newer}}})
+}

@@ -1,12 +1,14 @@
 package keyset_test
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/testpki"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
@@ -46,4 +48,24 @@ func TestAnUnsoundKeysetIsNeitherWrittenNorRead(t *testing.T) {
 	if _, err := keyset.Parse([]byte(`{"formatVersion":1,"revision":1,"cas":[{"state":"active"}]}`)); !errors.Is(err, keyset.ErrUnreadable) {
 		t.Errorf("a CA with no certificate gave the error %v", err)
 	}
+}
+
+func TestAKeysetWithMoreAfterItIsDamaged(t *testing.T) {
+	stored := testpki.Must(newLineage().Marshal())
+	_, err := keyset.Parse(append(stored, stored...))
+	expect.Error(t, err, "is damaged")
+}
+
+func TestAnUnsoundKeysetNeverReachesTheStore(t *testing.T) {
+	keeper := newLineage().open(t)
+	_, version, err := keeper.Refresh(t.Context())
+	expect.OK(t, err)
+	expect.Error(t, keeper.Commit(t.Context(), &keyset.Keyset{}, version), "is not valid")
+	_, _, err = keeper.Refresh(t.Context())
+	expect.OK(t, err)
+
+	keeper = newKeeper(keyset.Directory(t.TempDir()), t.TempDir())
+	keeper.Seed = func(context.Context) (*keyset.Keyset, error) { return &keyset.Keyset{}, nil }
+	expect.OK(t, keeper.Open(t.Context()))
+	expect.Error(t, keeper.StoreError(), "is not valid")
 }

@@ -1,0 +1,36 @@
+package authority
+
+import (
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"testing"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/expect"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/testpki"
+)
+
+func TestACrossCertificateEndsWithTheFirstOfItsTwoCAs(t *testing.T) {
+	short, long := testpki.CA("short", testpki.Valid(-time.Hour, time.Hour)), testpki.CA("long")
+	for _, pair := range [][2]testpki.Pair{{short, long}, {long, short}} {
+		cross := testpki.Must(issuerOf(pair[0]).CrossSign(pair[1].Cert, policy.Names{}, time.Now()))
+		expect.Equal(t, cross.NotAfter, short.Cert.NotAfter)
+	}
+}
+
+type noNodes struct{ policy.RealNodes }
+
+func (noNodes) IsReal(string) bool { return false }
+
+func TestANodesCertificateInAnotherGroupIsCaught(t *testing.T) {
+	ca, key, now := testpki.CA("ca"), testpki.Key(), time.Now()
+	rules, account := &policy.Policy{Lifetime: time.Hour}, &policy.VirtualKubelet{NodeNames: []string{"a"}}
+	filing := &policy.Filing{Usages: []string{"server auth"}, CSR: testpki.Must(policy.NewCSR(key, "a", policy.Names{DNS: []string{"a"}}))}
+	filed := testpki.Must(rules.CheckVirtualFiling(account, filing, noNodes{}))
+	grant := testpki.Must(rules.GrantVirtual(account, &policy.Pod{}, filed, noNodes{}, &policy.Facts{}))
+	wrong := ca.Sign(key, func(c *x509.Certificate) {
+		c.Subject = pkix.Name{CommonName: "system:node:a", Organization: []string{"system:masters"}}
+	})
+	expect.Error(t, issuerOf(ca).compare(wrong.Cert, grant, now), "its subject")
+}

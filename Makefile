@@ -13,7 +13,7 @@ export PATH := $(TOOLS_DIR)/bin:$(PATH)
 export CGO_ENABLED := 0
 export GOFLAGS := -trimpath -buildvcs=false
 
-.PHONY: build demo test lint generate compat e2e hosts bench fuzz dist record-release clean
+.PHONY: build demo test lint generate compat e2e hosts bench fuzz mutants dist record-release clean
 
 build:
 	go build -ldflags '-X $(MODULE)/internal/version.stamp=$(VERSION)' -o bin/ ./cmd/...
@@ -69,6 +69,10 @@ fuzz:
 	@grep -r --include '*_test.go' -o '^func Fuzz[A-Za-z]*' . | sed 's|/[^/]*:func | |' | while read -r dir name; do \
 		echo "$$dir $$name"; go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 5s "$$dir" || exit 1; \
 	done
+
+GUARDED := internal/policy $(addprefix server/internal/,admin agents authority cluster csr identity issuance keyset)
+mutants:
+	go run ./test/mutate -tests server,client,internal/cli $(GUARDED)
 
 dist:
 	cd deploy/dist && go run . -root ../.. -out "$(DIST)" -version "$(VERSION)" -platforms "$(PLATFORMS)" -registry "$(REGISTRY)"

@@ -51,6 +51,8 @@ spec:
           command: [kube-proxy, --cluster-cidr=%s, --iptables-localhost-nodeports=false, --oom-score-adj=0,
             --conntrack-max-per-core=0, --conntrack-tcp-timeout-established=0, --conntrack-tcp-timeout-close-wait=0]
           securityContext: {capabilities: {add: [NET_ADMIN]}}
+          volumeMounts: [{name: lock, mountPath: /run/xtables.lock}]
+      volumes: [{name: lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}]
 `
 
 // KubeadmAPI returns the newest version of kubeadm's config that the hosts' kubeadm reads.

@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -66,40 +67,44 @@ func (s *Server) stopIfOldCluster(ctx context.Context) (stop error) {
 	return stop
 }
 
-// stateIsOfOldCluster reports whether the cluster was created after the stored keyset last changed its CAs,
-// and with a CA that the keyset has never held. Anything less is the same cluster with a replaced CA, or one
-// rebuilt for the same nodes. Starting afresh there would forget which CAs are retired and which nodes are denied.
+// stateIsOfOldCluster reports whether the stored keyset has never held this host's cluster CA, and the cluster shows
+// that it is another: by a keyset of its own, or by its age. Anything less is the same cluster with a replaced CA, or
+// one rebuilt for the same nodes. Starting afresh there would forget which CAs are retired and which nodes are denied.
 func (s *Server) stateIsOfOldCluster(ctx context.Context) (bool, error) {
 	stored := s.storedKeyset()
 	configured, err := pkiutil.ReadCertificates(s.config.CACert)
-	if s.api == nil || stored == nil || err != nil {
+	if s.api == nil || stored == nil || err != nil || holds(stored, configured[0]) {
 		return false, nil //nolint:nilerr // With nothing to compare, the state stands.
 	}
-	ca := configured[0]
-	if slices.ContainsFunc(stored.CAs, func(held *keyset.CA) bool { return pkiutil.SameKey(held.Cert().PublicKey, ca.PublicKey) }) {
-		return false, nil
-	}
-
 	ctx, cancel := context.WithTimeout(ctx, oldClusterTimeout)
 	defer cancel()
+
+	if s.config.Keyset.Store == serverconfig.Secret {
+		data, _, err := s.keysetStore().Load(ctx)
+		var current *keyset.Keyset
+		if err == nil {
+			current, err = keyset.Parse(data)
+		}
+		switch {
+		case errors.Is(err, keyset.ErrAbsent):
+		case err != nil:
+			return false, err
+		default:
+			// No step removes a CA, so a keyset that lacks the stored one's first is of another line.
+			return holds(current, configured[0]) && !holds(current, stored.CAs[0].Cert()), nil
+		}
+	}
 	// This namespace is made with the cluster, and cannot be deleted.
 	system, err := s.api.Client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
 	if err != nil {
 		return false, err
 	}
-	if created := system.CreationTimestamp.Time; !created.After(stored.BundleChangedAt) || ca.NotBefore.After(created) {
-		return false, nil
-	}
-	if s.config.Keyset.Store != serverconfig.Secret {
-		return true, nil
-	}
-	// The operator may have carried the keyset's Secret over on purpose.
-	data, _, err := s.keysetStore().Load(ctx)
-	if err != nil && !errors.Is(err, keyset.ErrAbsent) {
-		return false, err
-	}
-	current, err := keyset.Parse(data)
-	return err != nil || current.Get(stored.CAs[0].ID) == nil, nil
+	created := system.CreationTimestamp.Time
+	return created.After(stored.BundleChangedAt) && !configured[0].NotBefore.After(created), nil
+}
+
+func holds(k *keyset.Keyset, ca *x509.Certificate) bool {
+	return slices.ContainsFunc(k.CAs, func(held *keyset.CA) bool { return pkiutil.SameKey(held.Cert().PublicKey, ca.PublicKey) })
 }
 
 // storedKeyset returns the keyset in the state directory, or nil if there is none that can be read.

@@ -63,7 +63,7 @@ func (l leftover) denials() int {
 func TestAnotherClustersStateIsSetAside(t *testing.T) {
 	for name, tc := range map[string]struct {
 		was, is serverconfig.Store
-		// joining gives the new cluster a keyset already, at a lower revision than the old one.
+		// joining makes the new cluster the older one, with a keyset at a lower revision than the host's.
 		joining bool
 	}{
 		"the chart again":              {was: serverconfig.Secret, is: serverconfig.Secret},
@@ -76,7 +76,7 @@ func TestAnotherClustersStateIsSetAside(t *testing.T) {
 			l := leaveState(t, tc.was)
 			oldAudit := l.Audit()
 			l.Config.Keyset.Store = tc.is
-			l.joinCluster(time.Second, testpki.CA("kubernetes"))
+			l.joinCluster(map[bool]time.Duration{false: time.Second, true: -time.Hour}[tc.joining], testpki.CA("kubernetes"))
 			if tc.joining {
 				other := newCluster(t)
 				other.Config.CACert, other.Config.CAKey = l.Config.CACert, l.Config.CAKey
@@ -98,6 +98,14 @@ func TestAnotherClustersStateIsSetAside(t *testing.T) {
 	}
 }
 
+// failAfter lets that many calls through.
+func failAfter(calls int32) k8stesting.ReactionFunc {
+	var seen atomic.Int32
+	return func(k8stesting.Action) (bool, runtime.Object, error) {
+		return seen.Add(1) > calls, nil, errors.New("down")
+	}
+}
+
 // Starting afresh in any of these would forget denials, and trust a retired CA again.
 func TestStateThatMayBeThisClustersIsKept(t *testing.T) {
 	for name, change := range map[string]func(leftover){
@@ -113,13 +121,23 @@ func TestStateThatMayBeThisClustersIsKept(t *testing.T) {
 			l.joinCluster(time.Second, testpki.CA("kubernetes"))
 			l.putSecret(l.keyset)
 		},
+		"the Secret is damaged": func(l leftover) {
+			l.joinCluster(time.Second, testpki.CA("kubernetes"))
+			l.putSecret("{")
+		},
+		"the Secret is of yet another cluster": func(l leftover) {
+			l.joinCluster(time.Second, testpki.CA("kubernetes"))
+			l.putSecret(leaveState(l.t, serverconfig.Secret).keyset)
+			// Or the replica would follow it, as it follows a forced restore.
+			l.api.PrependReactor("get", "secrets", failAfter(1))
+		},
 		"the CA's file is gone": func(l leftover) {
 			l.joinCluster(time.Second, testpki.CA("kubernetes"))
 			expect.OK(l.t, os.Remove(l.Config.CACert))
 		},
 		"the Secret cannot be read": func(l leftover) {
 			l.joinCluster(time.Second, testpki.CA("kubernetes"))
-			l.api.PrependReactor("get", "secrets", func(k8stesting.Action) (bool, runtime.Object, error) { return true, nil, errors.New("down") })
+			l.api.PrependReactor("get", "secrets", failAfter(0))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -48,6 +48,9 @@ func (s *Server) Run(ctx context.Context) error {
 	if s.clusterUnsure {
 		serving.Go(func() error { return s.stopIfOldCluster(failed) })
 	}
+	if s.api != nil && s.api.Guessed {
+		serving.Go(func() error { return s.stopIfGuessIsWrong(failed) })
+	}
 	httpAddress := ""
 	if s.httpListener != nil {
 		httpAddress = s.httpListener.Addr().String()
@@ -73,6 +76,18 @@ func (s *Server) Run(ctx context.Context) error {
 	stopBackground()
 	working.Wait()
 	return errors.Join(serving.Wait(), closeErr)
+}
+
+// stopIfGuessIsWrong covers an API server that does not listen on loopback. Only a new container is told the host's address.
+func (s *Server) stopIfGuessIsWrong(ctx context.Context) error {
+	select {
+	case <-ctx.Done():
+	case <-time.After(time.Minute):
+		if !s.pipeline.Cluster.Synced() {
+			return errors.New("the host's address was unknown at the start, and the API server cannot be read on loopback; start the server again")
+		}
+	}
+	return nil
 }
 
 func ignore(err, expected error) error {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kubelet"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 )
@@ -15,7 +14,7 @@ import (
 const (
 	// usualTimeout covers EC2, which can be slow to list a new instance.
 	usualTimeout = 2 * time.Minute
-	// connectTimeout is how long a kubelet that can ask through the CSR API waits for a server to accept a connection.
+	// connectTimeout is how long a kubelet that can ask through the CSR API waits for a server to answer.
 	connectTimeout = 5 * time.Second
 	// briefTry bounds the one attempt of a kubelet that must not be kept waiting.
 	briefTry = 3 * time.Second
@@ -65,7 +64,7 @@ func (a *Agent) Bootstrap(ctx context.Context) error {
 	case found.defect.usable():
 		a.log.Warn("keeping the certificate for now", "problem", found.detail, "error", err.Error())
 		return nil
-	case n.setup.ControlPlane && !n.connected.Load():
+	case n.setup.ControlPlane && !n.contact.answered.Load():
 		err = fmt.Errorf("%w (%w)", err, errServerComesLater)
 	}
 	return fmt.Errorf("no certificate: %w\nThe kubelet can start without one, and `kubelet-ca-agent run` keeps trying", err)
@@ -80,12 +79,14 @@ func (a *Agent) renewInTime(ctx context.Context, n *node, found finding) error {
 	}
 	ctx, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
-	if a.config.Timeout == 0 && n.mode == agentconfig.Store {
-		defer time.AfterFunc(connectTimeout, func() {
-			if !n.connected.Load() {
-				giveUp(fmt.Errorf("no server accepted a connection in %s, so the kubelet will ask through the CSR API", connectTimeout))
+	if a.config.Timeout == 0 && n.kubeletAsks {
+		go func(ctx context.Context) {
+			for wait := connectTimeout; sleep(ctx, wait) && !n.contact.answered.Load(); wait = probeEvery {
+				if n.contact.absent() {
+					giveUp(fmt.Errorf("no server answered in %s, so the kubelet will ask through the CSR API", connectTimeout))
+				}
 			}
-		}).Stop()
+		}(ctx)
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("gave up after %s", timeout))
 	defer cancel()

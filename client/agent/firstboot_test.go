@@ -1,6 +1,7 @@
 package agent_test
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -98,12 +99,29 @@ func TestTheKubeletsDirectoryIsMadePrivate(t *testing.T) {
 }
 
 func TestAKubeletThatCanAskForItselfDoesNotWaitForAnAbsentServer(t *testing.T) {
-	t.Parallel()
+	for name, remove := range map[string]func(*host){
+		"a closed port":                  func(h *host) { h.bed.Stop() },
+		"a proxy with nothing behind it": func(h *host) { h.config.Servers = []string{fmt.Sprint("127.0.0.1:", closedPort(h.t))} },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			h := newHost(t, testbed.New(t).Start(), storeMode)
+			remove(h)
+			h.config.Timeout = agentconfig.Default().Timeout
+			expect.Error(t, h.bootstrap(), "no server answered in 5s", "no server can be used")
+			h.wantStartableWithNoCertificate()
+		})
+	}
+}
+
+func TestAKubeletThatIsNeverConfiguredBecomesAnError(t *testing.T) {
 	h := newHost(t, testbed.New(t).Start(), storeMode)
-	h.bed.Stop()
-	h.config.Timeout = agentconfig.Default().Timeout
-	expect.Error(t, h.bootstrap(), "no server accepted a connection in 5s", "connection refused")
-	h.wantStartableWithNoCertificate()
+	h.beforeKubeadm()
+	h.env.Now = h.bed.Now
+	h.run()
+	expect.Eventually(t, func() error { return expect.Contains(h.log.String(), "waiting for the kubelet's set-up") })
+	h.bed.Advance(11 * time.Minute)
+	expect.Eventually(t, func() error { return expect.Contains(h.log.String(), "level=ERROR") })
 }
 
 func TestOtherKubeletsWaitLonger(t *testing.T) {
@@ -121,6 +139,10 @@ func TestOtherKubeletsWaitLonger(t *testing.T) {
 	}{
 		"in file mode":       {fileMode, 0, startLater},
 		"with a timeout set": {storeMode, time.Minute, startLater},
+		"for another directory": {storeMode, 0, func(h *host) func() {
+			h.config.CertDir = "/elsewhere"
+			return startLater(h)
+		}},
 		"while EC2 is behind": {storeMode, 0, func(h *host) func() {
 			h.bed.AWS.Update(h.ID, func(in *awssim.Instance) { in.VisibleAt = time.Now().Add(later) })
 			return func() {}

@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
-	"sync/atomic"
 
 	"github.com/kubeletca/kubelet-ca/client/agent/internal/install"
 	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
@@ -29,8 +28,9 @@ type node struct {
 	anchor   anchor
 	// early is set while the kubelet has no set-up, and the agent's own settings stand in for it.
 	early bool
-	// connected is set once a server has accepted a connection.
-	connected atomic.Bool
+	// kubeletAsks is set if the kubelet, left without a certificate, would get this one through the CSR API.
+	kubeletAsks bool
+	contact     contact
 }
 
 // discover returns a node even with an error, if it got as far as the kubelet's files.
@@ -74,6 +74,7 @@ func (a *Agent) readSetup(n *node) error {
 		}
 		a.log.Warn("cannot read the kubelet's set-up", "error", err)
 	}
+	n.kubeletAsks = err == nil && n.mode == agentconfig.Store && setup.Mode == kubelet.Store && cmp.Or(c.CertDir, setup.CertDir) == setup.CertDir
 	setup.CertDir = cmp.Or(c.CertDir, setup.CertDir, kubeletDir+"/pki")
 	setup.CertFile, setup.KeyFile = cmp.Or(c.CertFile, setup.CertFile), cmp.Or(c.KeyFile, setup.KeyFile)
 	setup.NodeName = cmp.Or(strings.ToLower(c.NodeName), setup.NodeName)

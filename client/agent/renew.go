@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"strings"
 	"time"
 
@@ -26,13 +25,7 @@ func (a *Agent) newClient(n *node, maxAttempts int) (*client.Client, error) {
 	}
 	return client.New(client.Config{
 		Servers: a.config.Servers, ClusterName: a.config.ClusterName, Roots: roots, Pins: pins, AWS: a.env.AWS, Now: a.env.Now, MaxAttempts: maxAttempts,
-		Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
-			conn, err := new(net.Dialer).DialContext(ctx, network, address)
-			if err == nil {
-				n.connected.Store(true)
-			}
-			return conn, err
-		},
+		Dial: n.contact.dial,
 		OnRetry: func(cause error, delay time.Duration) {
 			a.log.Warn("waiting for a certificate", "why", cause.Error(), "retryIn", delay.Round(100*time.Millisecond).String())
 		},

@@ -21,6 +21,8 @@ const (
 	roundTimeout     = time.Minute
 	// longestPause spaces the attempts of a node that was refused for good, since each costs AWS calls.
 	longestPause = 15 * time.Minute
+	// firstBoot is how long a kubelet may have no set-up before that counts as a fault, such as a mistyped path.
+	firstBoot = 10 * time.Minute
 )
 
 // A runner is the state of Run between rounds.
@@ -41,7 +43,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	notify(daemon.SdNotifyReady)
 	defer notify(daemon.SdNotifyStopping)
 
-	r := &runner{Agent: a}
+	r, started := &runner{Agent: a}, a.env.Now()
 	for last := ""; ; {
 		due, err := r.round(ctx)
 		if ctx.Err() != nil {
@@ -49,10 +51,12 @@ func (a *Agent) Run(ctx context.Context) error {
 		}
 		// The jitter keeps a fleet that booted together from checking in together.
 		wait := a.config.Interval - rand.N(a.config.Interval/5+1)
-		status := "all is well"
+		status, early := "all is well", tooEarly(err) && a.env.Now().Sub(started) < firstBoot
 		if err != nil {
 			status, wait = err.Error(), min(wait, 10*time.Second)
-			if !tooEarly(err) {
+			if early {
+				status = "waiting: " + status
+			} else {
 				a.metrics.failures.Inc()
 			}
 			if refused, ok := errors.AsType[*client.Refusal](err); ok {
@@ -65,7 +69,7 @@ func (a *Agent) Run(ctx context.Context) error {
 			switch last = status; {
 			case err == nil:
 				a.log.Info(status, "stepsInAt", text.Time(due))
-			case tooEarly(err):
+			case early:
 				a.log.Info("waiting for the kubelet's set-up", "why", status)
 			default:
 				a.log.Error("not all is well", "error", status)

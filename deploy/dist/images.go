@@ -21,7 +21,7 @@ import (
 // exampleRegistry is the one in the manual and in deploy/manifests. Nobody can own that domain.
 const exampleRegistry = "registry.example.com"
 
-// registryForm is HOST[:PORT][/PATH]. A first part with no dot or port would be read as a Docker Hub account.
+// registryForm is HOST[:PORT][/PATH]. A first part with no dot or port would be read as a path on the runtime's default registry.
 var registryForm = regexp.MustCompile(`^(?:localhost|[a-z0-9-]+(?:\.[a-z0-9-]+)+|[a-z0-9.-]+:\d+)(?:/[a-z0-9]+(?:[._-]+[a-z0-9]+)*)*$`)
 
 func parseRegistry(given string) (string, error) {

@@ -38,7 +38,7 @@ type Config struct {
 
 	Root           string        `key:"root" flag:"root" help:"where the host's file system is mounted; every other path but --config is inside it"`
 	StateDir       string        `key:"stateDir" flag:"state-dir" help:"where the trust bundle and the agent's state are kept"`
-	Timeout        time.Duration `key:"timeout" flag:"timeout" help:"how long bootstrap holds up a kubelet that has no usable certificate. 0: 2m, or 5s in store mode if no server accepts a connection"`
+	Timeout        time.Duration `key:"timeout" flag:"timeout" help:"how long bootstrap holds up a kubelet that has no usable certificate. 0: 2m, or 5s if no server answers and the kubelet can ask through the CSR API"`
 	Interval       time.Duration `key:"interval" flag:"interval" help:"how often run checks the certificate, the kubelet and the server"`
 	RestartCommand string        `key:"restartCommand" flag:"restart-command" help:"the shell command that restarts the kubelet; empty for never"`
 	HTTPListen     string        `key:"httpListen" flag:"http-listen" help:"the address of run's /metrics; empty for none"`
@@ -78,7 +78,7 @@ func (c *Config) Validate() error {
 	need((c.CertFile == "") == (c.KeyFile == ""), "give both --cert-file and --key-file, or neither")
 	need(c.CertFile == "" || c.Mode != Store, "--cert-file is for file mode, not store mode")
 	need(c.StateDir != "", "--state-dir is empty")
-	need(c.Timeout >= 0 && c.Interval > 0, "--timeout and --interval must be positive")
+	need(c.Timeout >= 0 && c.Interval > 0, "--interval must be positive, and --timeout must not be negative")
 	need(c.KubeletPort >= 0 && c.KubeletPort < 1<<16, "--kubelet-port is not a port")
 	return errors.Join(problems...)
 }

@@ -24,8 +24,9 @@ import (
 )
 
 const (
-	metricsAPI = "v1beta1.metrics.k8s.io"
-	kopsFix    = "kOps needs no kubelet-ca. In `kops edit cluster`, set spec.metricsServer.insecure: false and spec.certManager.enabled: true"
+	clusterCAFile = "/etc/kubernetes/pki/ca.crt"
+	metricsAPI    = "v1beta1.metrics.k8s.io"
+	kopsFix       = "kOps needs no kubelet-ca. In `kops edit cluster`, set spec.metricsServer.insecure: false and spec.certManager.enabled: true"
 )
 
 // checkMetricsServer works out how it would dial and verify, which is how the kubelets are then judged.
@@ -87,7 +88,7 @@ func (e *exam) trustOf(ctx context.Context, program fleet.Program) (trust, error
 		return trust{roots, "the ConfigMap " + origin.ConfigMap}, err
 	case e.isBundleFile(origin):
 		return e.bundleOrClusterCA(ctx)
-	case origin.HostPath == "/etc/kubernetes/pki/ca.crt":
+	case origin.HostPath == clusterCAFile:
 		return e.clusterCA(ctx)
 	}
 	return trust{}, fmt.Errorf("%s trusts %s, which cannot be read from here; give a copy as --ca-file", program, file)
@@ -95,6 +96,16 @@ func (e *exam) trustOf(ctx context.Context, program fleet.Program) (trust, error
 
 func (e *exam) isBundleFile(origin fleet.Origin) bool {
 	return origin.HostPath != "" && slices.ContainsFunc(e.replicas, func(r replica.Status) bool { return r.BundleFile == origin.HostPath })
+}
+
+// trustsRetiredCA finds a verifier that retiring the cluster CA has not reached, and no restart will.
+func (e *exam) trustsRetiredCA(ctx context.Context, program fleet.Program) bool {
+	if file, _ := program.Flag(fleet.CAFlag); program.OriginOf(file).HostPath != clusterCAFile {
+		return false
+	}
+	bundle, bundleErr := adminconn.Bundle(ctx, e.Client, e.Namespace)
+	own, err := e.clusterCA(ctx)
+	return bundleErr == nil && err == nil && !slices.ContainsFunc(bundle, func(ca *x509.Certificate) bool { return pkiutil.SameKey(ca.PublicKey, own.roots[0].PublicKey) })
 }
 
 // startedBeforeItsBundle finds a kube-apiserver that has read an older bundle, or the empty file of a new host. Up to 1.35 it never rereads.
@@ -118,12 +129,14 @@ func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
 	for _, program := range programs {
 		if !program.Verifies() {
 			c.add(warn, "once every kubelet is ok, set --"+fleet.CAFlag+" (docs/install-kubeadm.md)", "%s verifies no kubelet on `logs` and `exec`", program)
+		} else if e.trustsRetiredCA(ctx, program) {
+			c.add(warn, "point it at the bundle (docs/rotation.md)", "%s reads the cluster CA's file, so it still trusts that CA, which is retired", program)
 		} else if e.startedBeforeItsBundle(program) {
 			c.add(warn, "on "+program.Pod.Spec.NodeName+", run `pkill -KILL --exact kube-apiserver`, and the kubelet starts it again",
 				"%s started before the bundle on its host was last written, so it may reject kubelets or trust a retired CA", program)
 		}
 	}
-	if c.Result != pass {
+	if slices.ContainsFunc(programs, func(p fleet.Program) bool { return !p.Verifies() }) {
 		return nil
 	}
 	// Its CA and its choice of address are its own, so metrics-server's verdicts do not carry over.

@@ -40,7 +40,7 @@ func (c *cluster) joinWithPortClosed() {
 	c.first.Sh("iptables --wait --insert " + rule)
 	follow(node, "packages.md", "agent")
 	runUserData(node, c.Repo)
-	node.Until("journalctl --unit kubelet-ca-bootstrap", "no server accepted a connection in 5s")
+	node.Until("journalctl --unit kubelet-ca-bootstrap", "no server answered in 5s")
 	c.awaitVerdict("ok")
 	c.wantDoors(node, "csr")
 	c.first.Sh("iptables --wait --delete " + rule)

@@ -24,6 +24,8 @@ func TestInstall(t *testing.T) {
 		c.awaitLogsAndExec()
 
 		c.rotate()
+		c.awaitLogsAndExec()
+		c.distrustRetiredCA()
 		c.awaitVerified()
 		c.uninstall()
 
@@ -103,7 +105,7 @@ func installOnRunningCluster(v *vpc.VPC) *cluster {
 
 func (c *cluster) wantDoors(node *vpc.Machine, doors ...string) {
 	c.T.Helper()
-	if got := c.issuedThrough(node); !slices.Equal(got, doors) {
+	if got := slices.Compact(c.issuedThrough(node)); !slices.Equal(got, doors) {
 		c.T.Errorf("%s got its certificates through %v, want %v", node.Name, got, doors)
 	}
 }
@@ -119,6 +121,15 @@ func (c *cluster) readBundleOnNewHost(m *vpc.Machine) {
 	c.Await("doctor to be content", func() error {
 		return c.first.Try("kubelet-ca doctor").Has("PASS     kube-apiserver", "PASS     kubeadm-upgrade")
 	})
+}
+
+// distrustRetiredCA follows doctor's advice on the first host, whose kube-apiserver still reads the cluster CA's file.
+func (c *cluster) distrustRetiredCA() {
+	c.Step("point kube-apiserver at the bundle")
+	warning := "kube-apiserver-" + c.first.Name + " reads the cluster CA's file"
+	c.first.Until("kubelet-ca doctor", warning)
+	restartAPIServer(c.first, "rotation.md", "bundle-manifest")
+	c.first.Until("pgrep --list-full --exact kube-apiserver", "="+bundleFile)
 }
 
 // rotate retires the cluster CA, with no verifier restarted.

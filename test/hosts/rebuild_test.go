@@ -24,17 +24,20 @@ func TestRebuild(t *testing.T) {
 		oldKeyset := c.first.Sh("cat /var/lib/kubelet-ca/keyset-cache.json")
 
 		c.Step("kubeadm reset, kubeadm init and helm install, on the same host")
-		c.first.Sh("kubeadm reset --force; sed -i 's/--cloud-provider=external//' /etc/default/kubelet; systemctl reset-failed")
-		c.init(c.kubeadmSnippet())
-		if failed := c.first.Try("systemctl is-failed kubelet-ca-bootstrap"); failed.Err() == nil {
-			c.T.Error("the bootstrap unit failed for want of the server that its kubelet is to start")
+		c.first.Sh("kubeadm reset --force; sed -i 's/--cloud-provider=external//' /etc/default/kubelet; rm " + bundleFile)
+		since := strings.TrimSpace(c.first.Sh("date +%s"))
+		c.init(c.bundleSnippets()...)
+		// The server that the agent would ask is one that this kubelet has yet to start.
+		journal := c.first.Until("journalctl --unit kubelet-ca-bootstrap --since @"+since, "too early", "may be what starts the server")
+		if strings.Contains(journal, "Failed") {
+			c.T.Errorf("the bootstrap unit failed:\n%s", journal)
 		}
 		follow(c.first, guide, "install")
 		c.awaitServers(version)
 		if aside := c.first.Sh("cat /var/lib/kubelet-ca/old-cluster-*/keyset-cache.json"); aside != oldKeyset {
 			c.T.Error("the old cluster's keyset was not kept as it was")
 		}
-		c.first.Until("kubelet-ca-agent status")
+		c.readBundleOnNewHost(c.first)
 
 		c.Step("a second control-plane host joins with the agent")
 		second := c.launch(vpc.ControlPlane)
@@ -54,7 +57,7 @@ func (c *cluster) startFromUnit() {
 	c.Step("the server's unit serves the first node, whose kubelet has an external cloud provider")
 	follow(c.first, guide, "unit")
 	c.first.Sh("sed -i 's/--rotate-server-certificates=true/& --cloud-provider=external/' /etc/default/kubelet")
-	c.init(c.bundleSnippets()...)
+	c.init(c.kubeadmSnippet())
 	c.first.Until("kubelet-ca-agent status")
 	c.awaitServers(version)
 	c.wantDoors(c.first, "issue")
@@ -75,9 +78,11 @@ func (c *cluster) startUninitialised() {
 		kubectl taint node ` + c.first.Name + ` node.cloudprovider.kubernetes.io/uninitialized-`)
 	c.first.Until("kubelet-ca ca status --kubeconfig /etc/kubernetes/admin.conf", c.first.IP+":8447")
 	c.awaitVerdict("ok")
-	// The unit may or may not have written the bundle before kube-apiserver first read it.
-	restartAPIServer(c.first, "rotation.md", "restart-api-server")
-	c.awaitLogsAndExec()
+
+	c.Step("the manifest with metrics-server")
+	c.first.Sh("kubectl taint nodes " + c.first.Name + " node-role.kubernetes.io/control-plane-")
+	c.first.Sh(strings.Replace(c.Manual(guide, "manifest"), "_server.yaml", "_with-metrics-server.yaml", 1))
+	c.awaitTop()
 }
 
 const agentPod = `apiVersion: v1
@@ -104,6 +109,6 @@ func (c *cluster) runAgentImage() {
 	c.first.Put("/tmp/pod.yaml", agentPod)
 	c.first.Sh(kubectl + "create --filename /tmp/pod.yaml")
 	c.first.Until(kubectl+"logs agent", "installed a certificate")
-	c.first.Sh("systemctl start kubelet-ca-agent")
+	c.first.Sh("systemctl restart kubelet && systemctl start kubelet-ca-agent")
 	c.first.Until("kubelet-ca-agent status")
 }

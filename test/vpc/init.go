@@ -46,7 +46,7 @@ func makeReadOnly(target string) {
 
 // becomeInit runs as PID 1 in a host's new namespaces. It builds the host's view of the world, and turns into systemd.
 func becomeInit(dir string) {
-	// The cgroup namespace and the capabilities belong to a thread, which must be the one that runs systemd.
+	// The cgroup namespace belongs to a thread, which must be the one that runs systemd.
 	runtime.LockOSThread()
 	// The test closes this once the process has its cgroups and its network.
 	_, err := io.Copy(io.Discard, os.Stdin)
@@ -70,11 +70,8 @@ func becomeInit(dir string) {
 	must(unix.Unmount(".", unix.MNT_DETACH), "letting go of the old root")
 	must(os.Chdir("/"), "entering the new root")
 	mount("", "/", "", unix.MS_REC|unix.MS_SHARED, "")
-	// No namespace confines these.
-	for _, capability := range []uintptr{unix.CAP_SYS_MODULE, unix.CAP_SYS_TIME, unix.CAP_SYS_BOOT, unix.CAP_SYS_RAWIO, unix.CAP_SYSLOG, unix.CAP_AUDIT_CONTROL} {
-		must(unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0), "dropping a capability")
-	}
-	must(syscall.Exec("/sbin/init", []string{"/sbin/init"}, []string{"container=lab"}), "starting systemd")
+	args := []string{"/usr/bin/setpriv", "--bounding-set=" + droppedCapabilities, "/sbin/init"}
+	must(syscall.Exec(args[0], args, []string{"container=lab"}), "starting systemd")
 }
 
 func mountDevices() {

@@ -24,7 +24,9 @@ const (
 	serviceCIDR = "198.51.100.0/24"
 
 	// commandTimeout turns a command that hangs into a failure that names it.
-	commandTimeout = "240"
+	commandTimeout = "600"
+	// droppedCapabilities are those that no namespace confines.
+	droppedCapabilities = "-sys_module,-sys_time,-sys_boot,-sys_rawio,-syslog,-audit_control"
 	// powerOff is the signal on which systemd shuts down in order.
 	powerOff = syscall.Signal(38)
 )
@@ -137,7 +139,8 @@ func (m *Machine) restart(signal syscall.Signal) {
 }
 
 func (m *Machine) commandFor(script string) []string {
-	args := []string{"nsenter", "--target", m.pid(), "--all", "env", "--ignore-environment", "--chdir=/share", "HOME=/root", "PATH=/usr/sbin:/usr/bin"}
+	args := []string{"nsenter", "--target", m.pid(), "--all", "setpriv", "--bounding-set=" + droppedCapabilities,
+		"env", "--ignore-environment", "--chdir=/share", "HOME=/root", "PATH=/usr/sbin:/usr/bin"}
 	return append(append(args, awsEndpoints...), "timeout", "--verbose", commandTimeout, "bash", "-euo", "pipefail", "-c", script)
 }
 
@@ -186,7 +189,7 @@ func (m *Machine) Put(path, content string) {
 // showState logs what most often explains a failure.
 func (m *Machine) showState() {
 	script := `systemctl --failed --no-legend; journalctl --no-pager -n 25 -u 'kubelet-ca*'; journalctl --no-pager -n 8 -u kubelet
-		for log in /var/log/pods/*_{kubelet-ca,metrics-server,kube-apiserver}-*/*/*.log; do [ ! -f $log ] || tail -v -n 8 $log; done`
+		for log in /var/log/pods/*_{kubelet-ca,metrics-server,kube-apiserver,kube-proxy}-*/*/*.log; do [ ! -f $log ] || tail -v -n 8 $log; done`
 	if m.number == 0 {
 		script += "; kubectl --request-timeout=5s get nodes,pods,csr --all-namespaces --output=wide"
 	}

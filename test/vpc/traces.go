@@ -38,9 +38,10 @@ func watchMachine(t *testing.T) (check func()) {
 	expect.OK(t, err)
 	_ = groups.abandoned().remove() // the kernel refuses any that is in use
 	return func() {
-		for path, now := range readWatched() {
-			if now != before[path] {
-				t.Errorf("this machine's %s changed from %q to %q", path, before[path], now)
+		after := readWatched()
+		for path, was := range before {
+			if now := after[path]; now != was {
+				t.Errorf("this machine's %s changed from %q to %q", path, was, now)
 			}
 		}
 		expect.Eventually(t, groups.remove)

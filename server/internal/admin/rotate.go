@@ -92,4 +92,5 @@ func noteWhatStaysTrusted(k *keyset.Keyset, retired *keyset.CA, plan *pb.Plan) {
 		}
 	}
 	note(plan, "A verifier trusts it until that verifier reads the bundle again, which for most takes a restart.")
+	note(plan, "One that reads the cluster CA's file instead, as kube-apiserver does when first set up, goes on trusting that CA and all that it cross-signed.")
 }

@@ -20,6 +20,8 @@ type API struct {
 	Client  kubernetes.Interface
 	Dynamic dynamic.Interface
 	Host    string
+	// Guessed is set if Host is loopback only because the host's address was unknown when the server started.
+	Guessed bool
 	// leaf is the API server's certificate, from the last verified connection.
 	leaf atomic.Pointer[x509.Certificate]
 }
@@ -39,7 +41,7 @@ func Connect(kubeconfig string, inCluster bool) (*API, error) {
 	if err != nil {
 		return nil, err
 	}
-	api := &API{Host: config.Host}
+	api := &API{Host: config.Host, Guessed: kubeconfig == "" && os.Getenv("KUBERNETES_SERVICE_HOST") == ""}
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return leafKeeper{next, api} })
 	if api.Client, err = kubernetes.NewForConfig(kube.Tune(config)); err != nil {
 		return nil, err

@@ -50,10 +50,15 @@ func (c *cluster) init(snippets ...string) {
 	c.first.Sh(kubectl + "create --filename - <<<'" + shellPods + "'")
 }
 
-// follow runs a block of the manual on a host.
+// follow runs a block of the manual on a host. It logs what kubelet-ca printed, which is where the manual's examples come from.
 func follow(m *vpc.Machine, page, block string) string {
 	m.T.Helper()
-	return m.Sh(m.Manual(page, block))
+	commands := m.Manual(page, block)
+	output := m.Sh(commands)
+	if strings.HasPrefix(commands, "kubelet-ca") || strings.Contains(commands, "\nkubelet-ca") {
+		m.T.Logf("%s, %s:\n%s", page, block, output)
+	}
+	return output
 }
 
 // kubeadmSnippet returns the shipped snippet that the cluster's kubeadm can read.

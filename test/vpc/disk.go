@@ -47,7 +47,7 @@ func (m *Machine) formatDisk() {
 	link(m.dir+"/share", m.Share)
 	link(m.dir+"/programs", m.programs)
 	m.Must(os.Mkdir(m.dir+"/work", 0o755))
-	m.VPC.Run("cp", "--archive", m.debian+"/var", m.dir)
+	m.Run("cp", "--archive", m.debian+"/var", m.dir)
 	m.Must(os.CopyFS(disk, testpki.Must(fs.Sub(diskFiles, "disk"))))
 
 	for _, name := range programs {

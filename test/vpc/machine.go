@@ -111,7 +111,7 @@ func (m *Machine) pid() string { return strconv.Itoa(m.init.Process.Pid) }
 // plugIn connects the host to the bridge, with a route to every other host's Pods.
 func (m *Machine) plugIn() {
 	mac := fmt.Sprintf("02:00:00:00:00:%02x", m.number) // the same at each boot, since neighbours remember it
-	m.VPC.Run("ip", "link", "add", "host"+m.pid(), "up", "master", "vpc", "type", "veth", "peer", "eth0", "address", mac, "netns", m.pid())
+	m.Run("ip", "link", "add", "host"+m.pid(), "up", "master", "vpc", "type", "veth", "peer", "eth0", "address", mac, "netns", m.pid())
 	script := fmt.Sprintf(`ip link set lo up; ip link set eth0 up; ip address add %s/24 dev eth0; ip route add default via %s
 		echo 1 >/proc/sys/net/ipv4/ip_forward`, m.IP, Gateway)
 	for other := range maxMachines {
@@ -119,7 +119,7 @@ func (m *Machine) plugIn() {
 			script += fmt.Sprintf("\nip route add %s via %s", podRange(other), address(other))
 		}
 	}
-	m.VPC.Run("nsenter", "--target", m.pid(), "--net", "sh", "-ec", script)
+	m.Run("nsenter", "--target", m.pid(), "--net", "sh", "-ec", script)
 }
 
 // Reboot shuts the host down in order, and boots it again.
@@ -131,7 +131,7 @@ func (m *Machine) CutPower() { m.restart(syscall.SIGKILL) }
 func (m *Machine) restart(signal syscall.Signal) {
 	m.T.Helper()
 	// The kernel takes its time over a dead host's interface.
-	m.VPC.Run("ip", "link", "set", "host"+m.pid(), "nomaster")
+	m.Run("ip", "link", "set", "host"+m.pid(), "nomaster")
 	m.Must(m.init.Process.Signal(signal))
 	_ = m.init.Wait() // any ending will do
 	m.Await("the cgroups of "+m.Name+" to empty", m.ownCgroups().remove)

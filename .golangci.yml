@@ -6,6 +6,7 @@ linters:
   default: standard # errcheck, govet, ineffassign, staticcheck, unused
   enable:
     - bodyclose
+    - depguard
     - errorlint
     - forbidigo
     - gosec
@@ -17,6 +18,36 @@ linters:
     - unconvert
     - usetesting
   settings:
+    # The directions of imports. Tests may import anything. test/layout checks what a program links in the end.
+    depguard:
+      rules:
+        core:
+          files: ["**/internal/{machine,policy,refusal,text}/**", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - github.com/kubeletca/kubelet-ca/internal/machine
+            - github.com/kubeletca/kubelet-ca/internal/refusal
+            - github.com/kubeletca/kubelet-ca/internal/text
+            - github.com/kubeletca/kubelet-ca/pkiutil
+            - golang.org/x/text
+        provider:
+          files: ["**/server/**", "**/internal/{diagnose,host,kube,proof,rpc}/**", "**/internal/provider/*.go", "!$test"]
+          deny:
+            - {pkg: github.com/aws, desc: only a provider uses its cloud's SDK}
+            - {pkg: github.com/kubeletca/kubelet-ca/internal/provider/, desc: ask through provider.Provider or machine.Inventory}
+        host:
+          files: ["**/internal/host/**", "**/client/**", "!$test"]
+          deny:
+            - {pkg: k8s.io, desc: the agent must stay small}
+        commands:
+          files: ["!**/cmd/**", "!**/internal/cli/**", "!**/test/**", "!$test"]
+          deny:
+            - {pkg: github.com/kubeletca/kubelet-ca/internal/cli/, desc: "commands call packages, and not the other way round"}
+        simulator:
+          files: ["!**/internal/sim/**", "!**/internal/cli/democmd/**", "!**/test/**", "!$test"]
+          deny:
+            - {pkg: github.com/kubeletca/kubelet-ca/internal/sim, desc: no real program may link the simulator}
     forbidigo:
       analyze-types: true
       forbid:

@@ -16,7 +16,7 @@ export GOFLAGS := -trimpath -buildvcs=false
 .PHONY: build demo test lint generate compat e2e hosts bench fuzz mutants dist record-release clean
 
 build:
-	go build -ldflags '-X $(MODULE)/internal/version.stamp=$(VERSION)' -o bin/ ./cmd/...
+	go build -ldflags '-X $(MODULE)/internal/config/version.stamp=$(VERSION)' -o bin/ ./cmd/...
 
 demo:
 	@go build -o bin/ ./cmd/kubelet-ca-demo
@@ -31,7 +31,7 @@ RENDER := helm template kubelet-ca deploy/helm/kubelet-ca --namespace kube-syste
 generate:
 	test/tools/install.sh lint
 	buf generate --template proto/buf.gen.yaml
-	go run ./internal/docgen docs
+	go run ./internal/cli/docgen docs
 	$(RENDER) >deploy/manifests/kubelet-ca.yaml
 	$(RENDER) --set metricsServer.enabled=true >deploy/manifests/kubelet-ca-with-metrics-server.yaml
 
@@ -70,7 +70,8 @@ fuzz:
 		echo "$$dir $$name"; go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 5s "$$dir" || exit 1; \
 	done
 
-GUARDED := internal/policy $(addprefix server/internal/,admin agents authority cluster csr identity issuance keyset)
+GUARDED := internal/policy $(addprefix internal/provider/aws/,kmskey membership stsverify) \
+	$(addprefix server/internal/,admin agents authority cluster csr identity issuance keyset rotation)
 mutants:
 	go run ./test/mutate -tests server,client,internal/cli $(GUARDED)
 

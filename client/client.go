@@ -15,8 +15,9 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 
-	"github.com/kubeletca/kubelet-ca/internal/nodeconn"
-	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/nodeconn"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -52,7 +53,7 @@ type Client struct {
 
 // New checks config, and calls nothing.
 func New(config Config) (*Client, error) {
-	if err := proof.CheckClusterName(config.ClusterName); err != nil {
+	if err := policy.CheckClusterName(config.ClusterName); err != nil {
 		return nil, err
 	}
 	dialer, err := nodeconn.New(nodeconn.Options{
@@ -86,7 +87,7 @@ func (c *Client) TrustBundle(ctx context.Context) (bundle Bundle, err error) {
 }
 
 func parseBundle(message *pb.TrustBundle) (Bundle, error) {
-	certs, err := proof.ParseChain(message.GetCertificates())
+	certs, err := rpc.ParseChain(message.GetCertificates())
 	if err != nil {
 		return Bundle{}, fmt.Errorf("%w: in its trust bundle, %w", errBadAnswer, err)
 	}

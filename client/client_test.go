@@ -14,12 +14,13 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/expect"
-	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -116,7 +117,7 @@ func serve(t *testing.T, cert tls.Certificate, service fakeServer) string {
 	return listener.Addr().String()
 }
 
-func asServer(c *x509.Certificate) { c.DNSNames = []string{proof.ServerName} }
+func asServer(c *x509.Certificate) { c.DNSNames = []string{policy.ServerName} }
 
 func TestAFalseServerGetsNoProof(t *testing.T) {
 	bed := testbed.New(t).Start()
@@ -167,7 +168,7 @@ func TestAReplicaInTroubleIsPassedOver(t *testing.T) {
 	var asked atomic.Int32
 	config.MaxAttempts, config.Servers = 2, append(config.Servers, serve(t, bed.CA.Leaf(asServer).TLS(), fakeServer{answer: func() (*pb.IssueResponse, error) {
 		asked.Add(1)
-		return nil, refusal.New(refusal.AuditUnavailable, "full").After(time.Millisecond).Status("id")
+		return nil, rpc.RefusalStatus(refusal.New(refusal.AuditUnavailable, "full").After(time.Millisecond), "id")
 	}}))
 	ca := testpki.Must(client.New(config))
 	for range 20 {

@@ -9,7 +9,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/feature/ec2/imds"
 	"github.com/aws/aws-sdk-go-v2/service/sts"
 
-	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
@@ -45,5 +45,5 @@ func (c *Client) prove(ctx context.Context, csr []byte) (*pb.IdentityProof, erro
 	if endpoint.URI.Host == "sts.amazonaws.com" {
 		region = "us-east-1"
 	}
-	return proof.Sign(ctx, creds, endpoint.URI.Host, region, proof.Binding{Cluster: c.config.ClusterName, CSR: csr}, c.dialer.Now())
+	return stsproof.Sign(ctx, creds, endpoint.URI.Host, region, stsproof.Binding{Cluster: c.config.ClusterName, CSR: csr}, c.dialer.Now())
 }

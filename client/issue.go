@@ -11,7 +11,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -75,7 +77,7 @@ func (c *Client) newMessage(request Request) (*pb.IssueRequest, error) {
 	}
 	var template x509.CertificateRequest
 	if request.NodeName != "" {
-		template.Subject = pkix.Name{CommonName: proof.NodePrefix + request.NodeName, Organization: []string{proof.NodeGroup}}
+		template.Subject = pkix.Name{CommonName: policy.NodePrefix + request.NodeName, Organization: []string{policy.NodeGroup}}
 	}
 	csr, err := x509.CreateCertificateRequest(rand.Reader, &template, request.Key)
 	if err != nil {
@@ -97,13 +99,13 @@ func (c *Client) verify(response *pb.IssueResponse, request Request) (*Certifica
 	if err != nil {
 		return nil, err
 	}
-	chain, err := proof.ParseChain(response.GetChain())
+	chain, err := rpc.ParseChain(response.GetChain())
 	if err != nil {
 		return nil, fmt.Errorf("%w: in its chain, %w", errBadAnswer, err)
 	}
 	leaf, now := chain[0], c.dialer.Now()
 	// A short-lived certificate is backdated by less than the skew that the server allows.
-	if early := leaf.NotBefore.Sub(now); early > 0 && early <= proof.MaxSkew {
+	if early := leaf.NotBefore.Sub(now); early > 0 && early <= policy.MaxSkew {
 		now = now.Add(early)
 	}
 	if err := checkLeaf(chain, bundle, request, now); err != nil {
@@ -116,7 +118,7 @@ func checkLeaf(chain []*x509.Certificate, bundle Bundle, request Request, now ti
 	switch leaf := chain[0]; {
 	case !pkiutil.SameKey(leaf.PublicKey, request.Key.Public()):
 		return errors.New("the certificate is for another key")
-	case request.NodeName != "" && leaf.Subject.CommonName != proof.NodePrefix+request.NodeName:
+	case request.NodeName != "" && leaf.Subject.CommonName != policy.NodePrefix+request.NodeName:
 		return fmt.Errorf("the certificate is for %q", leaf.Subject.CommonName)
 	case leaf.IsCA || !slices.Equal(leaf.ExtKeyUsage, []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}):
 		return errors.New("the certificate is not for a TLS server alone")

@@ -11,8 +11,9 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/kubeletca/kubelet-ca/internal/nodeconn"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/nodeconn"
 )
 
 const (
@@ -46,7 +47,7 @@ func (c *Client) retry(ctx context.Context, attempt func() error) error {
 			return nil
 		}
 		atLeast, again := time.Duration(0), retryable(err)
-		if got, ok := refusal.FromStatus(err); ok {
+		if got, ok := rpc.RefusalIn(err); ok {
 			err = &Refusal{Reason: string(got.Reason), Message: got.Message, RequestID: got.RequestID, RetryAfter: got.Retry}
 			atLeast, again = min(got.Retry, longestAdvice), got.Retry > 0
 			if cache, ok := c.config.AWS.Credentials.(*aws.CredentialsCache); ok && got.Reason == refusal.CredentialsExpired {

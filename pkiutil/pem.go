@@ -14,7 +14,7 @@ import (
 	"fmt"
 	"regexp"
 
-	"github.com/kubeletca/kubelet-ca/internal/text"
+	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
 )
 
 // ErrNoCertificate means that the input is sound, but holds no certificate.
@@ -31,7 +31,7 @@ func looksLikeDER(data []byte) bool {
 }
 
 func decodeBlocks(data []byte) ([]*pem.Block, error) {
-	data = text.Normalize(data)
+	data = textfile.Normalize(data)
 	if len(bytes.TrimSpace(data)) == 0 {
 		return nil, errEmpty
 	}

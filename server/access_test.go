@@ -21,12 +21,12 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	k8stesting "k8s.io/client-go/testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/proof"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -82,7 +82,7 @@ func bearer(token string) login { return login{headers: []string{"Bearer " + tok
 // call sends an empty request to a method on the TLS port.
 func (l login) call(t *testing.T, bed *testbed.Bed, method string) error {
 	t.Helper()
-	config := &tls.Config{RootCAs: pkiutil.NewPool(bed.CA.Cert), ServerName: proof.ServerName, MinVersion: tls.VersionTLS13}
+	config := &tls.Config{RootCAs: pkiutil.NewPool(bed.CA.Cert), ServerName: policy.ServerName, MinVersion: tls.VersionTLS13}
 	if l.cert.Cert != nil {
 		config.Certificates = []tls.Certificate{l.cert.TLS()}
 	}
@@ -95,7 +95,7 @@ func (l login) call(t *testing.T, bed *testbed.Bed, method string) error {
 // wantOutcome takes the empty reason to mean that the call succeeds.
 func wantOutcome(t *testing.T, what string, err error, want refusal.Reason) {
 	t.Helper()
-	if got, _ := refusal.FromStatus(err); got.Reason != want || (err == nil) != (want == "") {
+	if got, _ := rpc.RefusalIn(err); got.Reason != want || (err == nil) != (want == "") {
 		t.Errorf("%s: got the error %v, want %s", what, err, cmp.Or(want, "none"))
 	}
 }

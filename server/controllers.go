@@ -6,9 +6,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/fleet"
-	"github.com/kubeletca/kubelet-ca/internal/probe"
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/server/internal/csr"
+	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
 	"github.com/kubeletca/kubelet-ca/server/internal/publish"
@@ -37,11 +38,18 @@ func (s *Server) standWhileReady(ctx context.Context) {
 	}
 }
 
+// csrPipeline gathers the methods of csr.Pipeline.
+type csrPipeline struct {
+	*issuance.Pipeline
+	*issuance.Signer
+	*issuance.Recorder
+}
+
 // lead runs the controllers, which only one replica may, until ctx ends.
 func (s *Server) lead(ctx context.Context) {
 	s.log.Info("leading")
-	s.pipeline.Metrics.Leader.Set(1)
-	defer s.pipeline.Metrics.Leader.Set(0)
+	s.metrics.Leader.Set(1)
+	defer s.metrics.Leader.Set(0)
 	var running sync.WaitGroup
 	defer running.Wait()
 
@@ -52,7 +60,10 @@ func (s *Server) lead(ctx context.Context) {
 		return
 	}
 	running.Go(func() {
-		controller := csr.Controller{CSR: s.config.CSR, Client: s.api.Client, Pipeline: s.pipeline}
+		controller := csr.Controller{
+			CSR: s.config.CSR, Client: s.api.Client, Policy: s.policy, Inventory: s.provider, Nodes: s.view, Metrics: s.metrics, Log: s.log, Now: s.env.Now,
+			Pipeline: csrPipeline{s.pipeline, s.signer, s.recorder},
+		}
 		if err := controller.Run(ctx); err != nil {
 			s.log.Error("the CSR controller cannot run", "error", err)
 		}
@@ -64,7 +75,7 @@ func (s *Server) lead(ctx context.Context) {
 		})
 	})
 	running.Go(func() {
-		s.followKeyset(ctx, "keeping add-ons' certificates", min(10*time.Second, s.config.Lifetime/10), s.admin.Addons.Sync)
+		s.followKeyset(ctx, "keeping add-ons' certificates", min(10*time.Second, s.config.Lifetime/10), s.addons.Sync)
 	})
 	running.Go(func() {
 		loop.Reconcile(ctx, s.log, "pruning old Leases", time.Hour, nil, func(ctx context.Context) error { return s.leases().Prune(ctx, s.env.Now()) })
@@ -74,7 +85,7 @@ func (s *Server) lead(ctx context.Context) {
 
 // followKeyset does work after each change of the keyset, and again at intervals in case someone undid it.
 func (s *Server) followKeyset(ctx context.Context, what string, interval time.Duration, work func(context.Context, *keyset.Snapshot) error) {
-	keeper := s.pipeline.Keeper
+	keeper := s.keeper
 	loop.Reconcile(ctx, s.log, what, interval, &keeper.Changed, func(ctx context.Context) error {
 		if keys := keeper.Current(); keys != nil {
 			return work(ctx, keys)
@@ -86,19 +97,19 @@ func (s *Server) followKeyset(ctx context.Context, what string, interval time.Du
 // surveyKubelets feeds the metrics that show a kubelet's trouble where it has no agent to tell of it.
 func (s *Server) surveyKubelets(ctx context.Context) {
 	const interval = 5 * time.Minute
-	m := s.pipeline.Metrics
+	m := s.metrics
 	defer m.Kubelets.Reset()
 	defer m.KubeletsOverdue.Set(0)
 	var last time.Time
 	loop.Every(ctx, time.Second, nil, func() {
-		keys := s.pipeline.Keeper.Current()
-		if keys == nil || !s.pipeline.Cluster.Synced() || time.Since(last) < interval {
+		keys := s.keeper.Current()
+		if keys == nil || !s.view.Synced() || time.Since(last) < interval {
 			return
 		}
 		last = time.Now()
 		counts, overdue, bundle := map[probe.Verdict]int{}, 0, keys.Bundle()
 		// Gently, since it shares the CPU with nodes that are waiting; and in parts, to hold few chains at once.
-		for nodes := range slices.Chunk(s.pipeline.Cluster.Nodes(), 256) {
+		for nodes := range slices.Chunk(s.view.Nodes(), 256) {
 			for _, seen := range (fleet.Survey{Concurrency: 16}).Run(ctx, nodes) {
 				verdict, _ := seen.Judge(bundle, s.env.Now())
 				counts[verdict]++

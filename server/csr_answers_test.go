@@ -16,20 +16,20 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	k8stesting "k8s.io/client-go/testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/expect"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
 type signingRequest = certsv1.CertificateSigningRequest
 
 // kubeletCSR is a node's request for its own certificate, which nobody has approved.
-func kubeletCSR(name string, node testbed.Node, edits ...func(*signingRequest)) *signingRequest {
+func kubeletCSR(name string, node testbed.Member, edits ...func(*signingRequest)) *signingRequest {
 	request := approvedCSR(name, policy.NodePrefix+node.PrivateDNSName, testpki.Key(), node.PrivateDNSName, node.IP().String())
 	request.Status.Conditions = nil
 	for _, edit := range edits {

@@ -15,11 +15,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 // approvedCSR is already approved, as a virtual kubelet's is, unless the test says otherwise.
@@ -64,7 +64,7 @@ func TestVirtualKubeletsPod(t *testing.T) {
 		node.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeInternalDNS, Address: "2001:db8::1"}}
 		expect.OK(t, c.api.Tracker().Add(node))
 	}
-	onHost := func(host testbed.Node) func(*corev1.Pod) {
+	onHost := func(host testbed.Member) func(*corev1.Pod) {
 		return func(p *corev1.Pod) {
 			p.Spec.NodeName, p.Spec.Containers = host.PrivateDNSName, []corev1.Container{{Ports: []corev1.ContainerPort{{HostPort: 10251}}}}
 		}

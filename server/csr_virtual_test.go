@@ -11,11 +11,11 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	k8stesting "k8s.io/client-go/testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 const (
@@ -67,10 +67,10 @@ func TestAVirtualKubeletGetsTheAddressOfAKnownWorkerOnly(t *testing.T) {
 	t.Parallel()
 	c := newVirtualCluster(t)
 	worker, unknown, stranger := c.Launch(), c.Launch(), c.Launch(func(in *awssim.Instance) { in.Tags = nil })
-	for _, node := range []testbed.Node{worker, stranger} {
+	for _, node := range []testbed.Member{worker, stranger} {
 		expect.OK(t, c.api.Tracker().Add(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node.PrivateDNSName}}))
 	}
-	on := func(name string, host testbed.Node) *signingRequest {
+	on := func(name string, host testbed.Member) *signingRequest {
 		return c.virtualCSR(name, host.IP().String(), corev1.PodSpec{NodeName: host.PrivateDNSName, HostNetwork: true})
 	}
 	noHostPort := corev1.PodSpec{NodeName: worker.PrivateDNSName, Containers: []corev1.Container{{Ports: []corev1.ContainerPort{{ContainerPort: 10250}}}}}

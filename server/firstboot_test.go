@@ -3,8 +3,8 @@ package server_test
 import (
 	"testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 )
 
 // A control plane must be able to boot from nothing, and the auditor must be able to see that it did.

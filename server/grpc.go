@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
@@ -48,7 +49,7 @@ func (s *Server) publicServer(healthServer *health.Server) *grpc.Server {
 		grpc.ChainUnaryInterceptor(s.recoverPanic, s.limitUnary, s.admin.Intercept),
 		grpc.StreamInterceptor(s.limitStream),
 	)
-	pb.RegisterNodeServiceServer(server, &nodeService{pipeline: s.pipeline, roster: &s.roster})
+	pb.RegisterNodeServiceServer(server, &nodeService{server: s})
 	s.registerShared(server, healthServer)
 	return server
 }
@@ -66,7 +67,7 @@ func (s *Server) registerShared(server *grpc.Server, healthServer *health.Server
 }
 
 func (s *Server) limit(ctx context.Context, method string) error {
-	err := s.pipeline.Sources.Request(guard.Source(ctx))
+	err := s.sources.Request(guard.Source(ctx))
 	if err == nil {
 		return nil
 	}
@@ -77,7 +78,7 @@ func (s *Server) limit(ctx context.Context, method string) error {
 		door = audit.Admin
 	}
 	record := begin(ctx, door)
-	return s.pipeline.Refuse(ctx, record, err).Status(record.RequestID)
+	return rpc.RefusalStatus(s.recorder.Refuse(ctx, record, err), record.RequestID)
 }
 
 // limitUnary runs once the whole message is in, so a slow sender holds nothing.
@@ -114,7 +115,7 @@ func (s *Server) recoverPanic(ctx context.Context, request any, info *grpc.Unary
 		if panicked := recover(); panicked != nil {
 			id := audit.Begin(audit.Server).RequestID
 			s.log.Error("panic", "requestID", id, "method", info.FullMethod, "panic", fmt.Sprint(panicked), "stack", string(debug.Stack()))
-			response, err = nil, refusal.New(refusal.Internal, "the server failed").Status(id)
+			response, err = nil, rpc.RefusalStatus(refusal.New(refusal.Internal, "the server failed"), id)
 		}
 	}()
 	return handler(ctx, request)

@@ -7,37 +7,35 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/aws/aws-sdk-go-v2/service/sts"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
-	"github.com/kubeletca/kubelet-ca/internal/inventory"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
 )
 
-// ready returns why this replica cannot issue, if it cannot. AWS is left out:
+// ready returns why this replica cannot issue, if it cannot. The provider is left out:
 // its outage hits all replicas alike, and a ready one at least says "retry".
 func (s *Server) ready() error {
 	if s.draining.Load() {
 		return errors.New("shutting down")
 	}
-	keys := s.pipeline.Keeper.Current()
+	keys := s.keeper.Current()
 	if keys == nil {
-		return errors.Join(errors.New("no keyset"), s.pipeline.Keeper.StoreError())
+		return errors.Join(errors.New("no keyset"), s.keeper.StoreError())
 	}
 	if _, err := keys.Signer(keys.Active(), s.env.Now()); err != nil {
 		return err
 	}
-	if err := s.pipeline.Audit.Check(); err != nil {
+	if err := s.audit.Check(); err != nil {
 		return fmt.Errorf("the audit log cannot be written: %w", err)
 	}
 	if s.identity.Load() == nil {
 		return errNoIdentity
 	}
-	if err := s.pipeline.Cluster.Settled(); err != nil {
+	if err := s.view.Settled(); err != nil {
 		return fmt.Errorf("the cluster's state cannot be read: %w", err)
 	}
 	return nil
@@ -56,13 +54,13 @@ func (s *Server) httpServer() *http.Server {
 	mux := http.NewServeMux()
 	mux.Handle("GET /healthz", answer(func() error { return nil }))
 	mux.Handle("GET /readyz", answer(s.ready))
-	mux.Handle("GET /metrics", promhttp.HandlerFor(s.pipeline.Metrics.Registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(s.metrics.Registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	return &http.Server{Handler: mux, ReadTimeout: 5 * time.Second, WriteTimeout: 10 * time.Second, IdleTimeout: time.Minute, MaxHeaderBytes: 8 << 10}
 }
 
 // updateHealth keeps gRPC's health service and the gauges current.
 func (s *Server) updateHealth(healthServer *health.Server) error {
-	err, m := s.ready(), s.pipeline.Metrics
+	err, m := s.ready(), s.metrics
 	status := healthpb.HealthCheckResponse_SERVING
 	if err != nil {
 		status = healthpb.HealthCheckResponse_NOT_SERVING
@@ -70,13 +68,13 @@ func (s *Server) updateHealth(healthServer *health.Server) error {
 	healthServer.SetServingStatus("", status)
 	healthServer.SetServingStatus(pb.NodeService_ServiceDesc.ServiceName, status)
 	m.Ready.Set(metrics.Bool(err == nil))
-	m.StoreUp.Set(metrics.Bool(s.pipeline.Keeper.StoreError() == nil))
+	m.StoreUp.Set(metrics.Bool(s.keeper.StoreError() == nil))
 	return err
 }
 
 // updateKeysetMetrics never resets the vector, so that no scrape finds it empty.
 func (s *Server) updateKeysetMetrics() {
-	keys, m := s.pipeline.Keeper.Current(), s.pipeline.Metrics
+	keys, m := s.keeper.Current(), s.metrics
 	if keys == nil {
 		return
 	}
@@ -94,20 +92,18 @@ func (s *Server) updateKeysetMetrics() {
 	s.caSeries = current
 }
 
-// checkAWS finds a missing permission or route before a node does.
-func (s *Server) checkAWS(ctx context.Context) {
+// checkProvider finds a missing permission or route before a node does.
+func (s *Server) checkProvider(ctx context.Context) {
 	checkCtx, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
 	problem := ""
-	if _, err := s.pipeline.Inventory.Find(checkCtx, inventory.ByID("i-00000000000000000")); err != nil {
-		problem = fmt.Sprintf("cannot call ec2:DescribeInstances: %v", errors.Unwrap(err))
-	} else if _, err := sts.NewFromConfig(s.env.AWS).GetCallerIdentity(checkCtx, nil); err != nil {
-		problem = fmt.Sprintf("cannot reach STS: %v", err)
+	if err := s.provider.CheckAccess(checkCtx); err != nil {
+		problem = err.Error()
 	}
 	if ctx.Err() != nil {
 		return
 	}
-	if s.awsProblem.Store(&problem); problem != "" {
+	if s.providerProblem.Store(&problem); problem != "" {
 		s.log.Error("the server's access to AWS is broken", "error", problem)
 	}
 	s.statusChanged.Fire()

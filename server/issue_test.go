@@ -21,14 +21,16 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -36,7 +38,7 @@ import (
 // A call is an Issue request as an honest node would make it, until a test spoils one thing.
 type call struct {
 	bed            *testbed.Bed
-	node           testbed.Node
+	node           testbed.Member
 	creds          awssim.Credentials
 	cluster, host  string
 	region         string
@@ -45,7 +47,7 @@ type call struct {
 	tamper         func(*pb.IssueRequest)
 }
 
-func newCall(bed *testbed.Bed, node testbed.Node) *call {
+func newCall(bed *testbed.Bed, node testbed.Member) *call {
 	return &call{
 		bed: bed, node: node, creds: node.Credentials, cluster: sandbox.Cluster, region: bed.AWS.Region, host: "sts." + bed.AWS.Region + ".amazonaws.com",
 		at: time.Now(), csr: testpki.CSR(testpki.Key(), x509.CertificateRequest{}), tamper: func(*pb.IssueRequest) {},
@@ -55,7 +57,7 @@ func newCall(bed *testbed.Bed, node testbed.Node) *call {
 func dial(t *testing.T, bed *testbed.Bed) *grpc.ClientConn {
 	t.Helper()
 	conn := testpki.Must(grpc.NewClient(bed.Server.Address, grpc.WithTransportCredentials(credentials.NewTLS(&tls.Config{
-		RootCAs: pkiutil.NewPool(bed.CA.Cert), ServerName: proof.ServerName, MinVersion: tls.VersionTLS13,
+		RootCAs: pkiutil.NewPool(bed.CA.Cert), ServerName: policy.ServerName, MinVersion: tls.VersionTLS13,
 	}))))
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn
@@ -68,7 +70,7 @@ func (c *call) request(t *testing.T) *pb.IssueRequest {
 		signed = c.csr
 	}
 	creds := testpki.Must(c.bed.AWS.Config(c.creds).Credentials.Retrieve(t.Context()))
-	request := &pb.IssueRequest{Csr: c.csr, Identity: testpki.Must(proof.Sign(t.Context(), creds, c.host, c.region, proof.Binding{Cluster: c.cluster, CSR: signed}, c.at))}
+	request := &pb.IssueRequest{Csr: c.csr, Identity: testpki.Must(stsproof.Sign(t.Context(), creds, c.host, c.region, stsproof.Binding{Cluster: c.cluster, CSR: signed}, c.at))}
 	c.tamper(request)
 	return request
 }
@@ -89,9 +91,9 @@ func extension[T any](id asn1.ObjectIdentifier, value T) x509.CertificateRequest
 	return x509.CertificateRequest{ExtraExtensions: []pkix.Extension{{Id: id, Value: testpki.Must(asn1.Marshal(value))}}}
 }
 
-func wantRefusal(t *testing.T, err error, reason refusal.Reason, texts ...string) refusal.Received {
+func wantRefusal(t *testing.T, err error, reason refusal.Reason, texts ...string) rpc.Refusal {
 	t.Helper()
-	got, _ := refusal.FromStatus(err)
+	got, _ := rpc.RefusalIn(err)
 	if got.Reason != reason {
 		t.Fatalf("got %v, want %s", err, reason)
 	}
@@ -227,7 +229,7 @@ func TestEveryHostOfTheRegionIsAccepted(t *testing.T) {
 		t.Run(tc.region+"/"+tc.host, func(t *testing.T) {
 			bed := testbed.InRegion(t, tc.region)
 			bed.Config.STS.ExtraHosts = []string{"vpce-1.sts.us-west-2.vpce.amazonaws.com"}
-			bed.Config.NodeRoles = append(bed.Config.NodeRoles, policy.Role{Partition: "aws-cn", Account: sandbox.Account, Name: sandbox.Role})
+			bed.Config.NodeRoles = append(bed.Config.NodeRoles, membership.Role{Partition: "aws-cn", Account: sandbox.Account, Name: sandbox.Role})
 			c := newCall(bed.Start(), bed.Launch())
 			if c.host, c.region = tc.host, tc.scope; tc.allowed {
 				expect.OK(t, c.send(t))

@@ -13,12 +13,13 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
@@ -133,7 +134,7 @@ func TestAStrangersFloodIsLimitedCountedAndSampled(t *testing.T) {
 	reasons := map[refusal.Reason]int{}
 	for range 300 {
 		_, err := service.Issue(t.Context(), &pb.IssueRequest{})
-		got, _ := refusal.FromStatus(err)
+		got, _ := rpc.RefusalIn(err)
 		reasons[got.Reason]++
 	}
 	if reasons[refusal.BadRequest] < 10 || reasons[refusal.RateLimited] < 200 || strings.Count(bed.Audit(), `"refused"`) > 40 {

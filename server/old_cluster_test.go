@@ -14,9 +14,9 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	k8stesting "k8s.io/client-go/testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 

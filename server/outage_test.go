@@ -11,8 +11,8 @@ import (
 	k8stesting "k8s.io/client-go/testing"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/expect"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 // failWhile makes the API fail a verb on a resource, once the returned switch is set. Call it before the server starts.

@@ -11,10 +11,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/fleet"
-	"github.com/kubeletca/kubelet-ca/internal/replica"
+	"github.com/kubeletca/kubelet-ca/internal/config/version"
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/text"
-	"github.com/kubeletca/kubelet-ca/internal/version"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/publish"
 )
@@ -37,21 +37,21 @@ func (s *Server) status(ctx context.Context) *replica.Status {
 		}
 	}
 	complain(s.ready())
-	if keys := s.pipeline.Keeper.Current(); keys != nil {
+	if keys := s.keeper.Current(); keys != nil {
 		status.Revision, status.ActiveCA = keys.Revision, string(keys.Active().ID)
 		status.ActiveCAExpires = keys.Active().NotAfter()
 		status.BundleWrittenAt = publish.WrittenAt(c.BundleFile(), keys.Keyset)
-		complain(s.pipeline.Keeper.StoreError())
+		complain(s.keeper.StoreError())
 		for _, ca := range keys.Trusted() {
 			_, err := keys.Signer(ca, now)
-			if err = cmp.Or(err, s.pipeline.Keeper.LostKey(ca.ID)); err == nil {
+			if err = cmp.Or(err, s.keeper.LostKey(ca.ID)); err == nil {
 				status.UsableCAs = append(status.UsableCAs, string(ca.ID))
 			} else if ca.State != keyset.Previous && ca.Key != (keyset.Key{}) {
 				complain(err)
 			}
 		}
 	}
-	if problem := s.awsProblem.Load(); problem != nil {
+	if problem := s.providerProblem.Load(); problem != nil {
 		status.AWSChecked, status.AWSProblem = true, tidy(*problem)
 	}
 	return status
@@ -84,7 +84,7 @@ func (s *Server) hostAddress(ctx context.Context, port string) (host string) {
 			_ = conn.Close()
 		}
 	}
-	if node, found := s.pipeline.Cluster.Node(s.config.Replica); found && net.ParseIP(host).IsLoopback() {
+	if node, found := s.view.Node(s.config.Replica); found && net.ParseIP(host).IsLoopback() {
 		return cmp.Or(node.Host(fleet.ByIP()), host)
 	}
 	return host

@@ -14,8 +14,8 @@ import (
 	"google.golang.org/grpc/health"
 	"k8s.io/klog/v2"
 
-	"github.com/kubeletca/kubelet-ca/internal/replica"
-	"github.com/kubeletca/kubelet-ca/internal/version"
+	"github.com/kubeletca/kubelet-ca/internal/config/version"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
@@ -39,8 +39,8 @@ func (s *Server) Run(ctx context.Context) error {
 	serving, failed := errgroup.WithContext(ctx)
 	public, socket, web := s.publicServer(healthServer), s.socketServer(healthServer), s.httpServer()
 	serving.Go(func() error {
-		shed := func(cause string) { s.pipeline.Metrics.Shed.WithLabelValues(cause).Inc() }
-		return ignore(public.Serve(guard.Listen(s.listener, s.pipeline.Sources, s.config.Limits.Connections, shed)), grpc.ErrServerStopped)
+		shed := func(cause string) { s.metrics.Shed.WithLabelValues(cause).Inc() }
+		return ignore(public.Serve(guard.Listen(s.listener, s.sources, s.config.Limits.Connections, shed)), grpc.ErrServerStopped)
 	})
 	if s.socket != nil {
 		serving.Go(func() error { return ignore(socket.Serve(s.socket), grpc.ErrServerStopped) })
@@ -58,7 +58,7 @@ func (s *Server) Run(ctx context.Context) error {
 			return ignore(web.Serve(netutil.LimitListener(s.httpListener, 64)), http.ErrServerClosed)
 		})
 	}
-	s.log.Info("serving", "version", version.String(), "cluster", s.config.ClusterName, "region", s.env.AWS.Region,
+	s.log.Info("serving", "version", version.String(), "cluster", s.config.ClusterName, "region", s.provider.Region(),
 		"address", s.Addr().String(), "http", httpAddress, "socket", s.config.Socket())
 
 	<-failed.Done()
@@ -83,7 +83,7 @@ func (s *Server) stopIfGuessIsWrong(ctx context.Context) error {
 	select {
 	case <-ctx.Done():
 	case <-time.After(time.Minute):
-		if !s.pipeline.Cluster.Synced() {
+		if !s.view.Synced() {
 			return errors.New("the host's address was unknown at the start, and the API server cannot be read on loopback; start the server again")
 		}
 	}
@@ -98,16 +98,16 @@ func ignore(err, expected error) error {
 }
 
 func (s *Server) startBackground(ctx context.Context, working *sync.WaitGroup, healthServer *health.Server) {
-	keeper := s.pipeline.Keeper
+	keeper := s.keeper
 	working.Go(func() { keeper.Run(ctx) })
 	working.Go(func() { loop.Every(ctx, time.Minute, nil, func() { keeper.CheckKeys(ctx) }) })
-	working.Go(func() { s.pipeline.Cluster.Run(ctx) })
-	working.Go(func() { loop.Every(ctx, time.Minute, nil, func() { s.checkAWS(ctx) }) })
+	working.Go(func() { s.view.Run(ctx) })
+	working.Go(func() { loop.Every(ctx, time.Minute, nil, func() { s.checkProvider(ctx) }) })
 	working.Go(func() {
 		loop.Reconcile(ctx, s.log, "renewing the server's certificate", 10*time.Second, &keeper.Changed, s.renewIdentity)
 	})
 	working.Go(func() {
-		_ = s.pipeline.Cluster.Wait(ctx) // a moment's wait at the start is no failure
+		_ = s.view.Wait(ctx) // a moment's wait at the start is no failure
 		wasReady := false
 		loop.Reconcile(ctx, s.log, "being ready", time.Second, &keeper.Changed, func(context.Context) error {
 			err := s.updateHealth(healthServer)

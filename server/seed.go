@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"path/filepath"
 
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
@@ -19,11 +19,11 @@ func (s *Server) keysetStore() keyset.Store {
 }
 
 func (s *Server) openKeyset(ctx context.Context) error {
-	s.pipeline.Keeper = &keyset.Keeper{
+	s.keeper = &keyset.Keeper{
 		Store: s.keysetStore(), CacheFile: filepath.Join(s.config.StateDir, keysetCacheFile),
-		Keys: keyset.Keys{AWS: s.env.AWS}, Seed: s.seed, Log: s.log, Now: s.env.Now,
+		Keys: keyset.Keys{OpenRemote: s.provider.OpenKey}, Seed: s.seed, Log: s.log, Now: s.env.Now,
 	}
-	return s.pipeline.Keeper.Open(ctx)
+	return s.keeper.Open(ctx)
 }
 
 // seed makes the first keyset from the CA's files, unless there is a sign that one exists elsewhere.

@@ -19,21 +19,23 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/filelock"
-	"github.com/kubeletca/kubelet-ca/internal/hostnet"
-	"github.com/kubeletca/kubelet-ca/internal/inventory"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/host/filelock"
+	"github.com/kubeletca/kubelet-ca/internal/host/hostnet"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/provider"
 	"github.com/kubeletca/kubelet-ca/server/internal/admin"
 	"github.com/kubeletca/kubelet-ca/server/internal/agents"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
-	"github.com/kubeletca/kubelet-ca/server/internal/identity"
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
 	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
 	"github.com/kubeletca/kubelet-ca/server/internal/publish"
+	"github.com/kubeletca/kubelet-ca/server/internal/rotation"
 )
 
 // A Server is one replica.
@@ -42,7 +44,17 @@ type Server struct {
 	config   serverconfig.Config
 	log      *slog.Logger
 	api      *cluster.API // nil without Kubernetes
+	provider provider.Provider
+	policy   *policy.Policy
+	view     *cluster.View
+	keeper   *keyset.Keeper
+	audit    *audit.Log
+	metrics  *metrics.Metrics
+	sources  *guard.Sources
+	recorder *issuance.Recorder
+	signer   *issuance.Signer
 	pipeline *issuance.Pipeline
+	addons   *publish.Addons
 	admin    *admin.Service
 	roster   agents.Roster
 	identity tlsIdentity
@@ -53,15 +65,15 @@ type Server struct {
 	draining atomic.Bool
 	// clusterUnsure is set if the server could not tell at its start whether its state is another cluster's.
 	clusterUnsure bool
-	// awsProblem is nil until the first check, and then "" if all is well.
-	awsProblem atomic.Pointer[string]
+	// providerProblem is nil until the first check, and then "" if all is well.
+	providerProblem atomic.Pointer[string]
 	// statusChanged has the replica report ahead of time.
 	statusChanged loop.Signal
 	// caSeries are the label pairs of the CA expiry metric.
 	caSeries map[[2]string]bool
 }
 
-// New checks the config, opens the state and binds the listeners. It needs neither AWS nor Kubernetes to be up.
+// New checks the config, opens the state and binds the listeners. It needs neither the provider nor Kubernetes to be up.
 func New(ctx context.Context, config serverconfig.Config, env serverconfig.Environment) (_ *Server, err error) {
 	if err := config.Validate(); err != nil {
 		return nil, err
@@ -74,25 +86,22 @@ func New(ctx context.Context, config serverconfig.Config, env serverconfig.Envir
 	}
 	if config.Replica == "" {
 		host, _ := os.Hostname()
-		if config.Replica = strings.ToLower(host); !policy.ValidName(config.Replica) {
+		if config.Replica = strings.ToLower(host); !machine.ValidName(config.Replica) {
 			config.Replica = "server"
 		}
 	}
-	s := &Server{env: env, config: config, log: env.Log}
+	s := &Server{env: env, config: config, log: env.Log, metrics: metrics.New()}
 	defer func() {
 		if err != nil {
 			s.close()
 		}
 	}()
-	for _, step := range []func(context.Context) error{s.openState, s.connect, s.setOldClusterAside, s.buildPipeline, s.openKeyset, s.listen} {
+	for _, step := range []func(context.Context) error{s.openState, s.connect, s.setOldClusterAside, s.openProvider, s.openView, s.openAudit, s.openKeyset, s.listen} {
 		if err := step(ctx); err != nil {
 			return nil, err
 		}
 	}
-	s.admin = &admin.Service{
-		Pipeline: s.pipeline, Config: &s.config, API: s.api, Replicas: s.replicas,
-		Addons: &publish.Addons{API: s.api, Pipeline: s.pipeline, List: config.Addons},
-	}
+	s.wire()
 	// So that the first connection finds a certificate. A failure is retried, and shows in readiness.
 	_ = s.renewIdentity(ctx)
 	return s, nil
@@ -143,33 +152,44 @@ func (s *Server) connect(context.Context) (err error) {
 	return nil
 }
 
-func (s *Server) buildPipeline(ctx context.Context) (err error) {
-	c := &s.config
-	p := &issuance.Pipeline{
-		Sources: guard.NewSources(sourceLimits(c)), Policy: c.Rules(s.env.AWS.Region), Sampler: audit.NewSampler(),
-		Metrics: metrics.New(), Log: s.log, Now: s.env.Now, HostAddresses: s.env.HostAddresses,
-	}
-	s.pipeline = p
-	p.Inventory = inventory.New(s.env.AWS, inventory.Options{Rate: c.Limits.EC2Rate, Batch: c.Limits.EC2Batch, Observe: p.Metrics.ObserveAWS("ec2")})
-	p.STS, err = identity.NewSTS(ctx, s.env.AWS, identity.Options{ExtraHosts: c.STS.ExtraHosts, Rate: c.Limits.STSRate, Observe: p.Metrics.ObserveAWS("sts")})
-	if err != nil {
-		return err
-	}
-	p.Cluster, err = cluster.NewView(cluster.Options{
-		API: s.api, CacheFile: filepath.Join(c.StateDir, clusterCacheFile), APIServerCert: c.Policy.APIServerCert, Log: s.log,
+func (s *Server) openProvider(ctx context.Context) (err error) {
+	s.provider, err = s.env.OpenProvider(ctx, &s.config, s.metrics.ObserveCall)
+	return err
+}
+
+func (s *Server) openView(context.Context) (err error) {
+	s.view, err = cluster.NewView(cluster.Options{
+		API: s.api, CacheFile: filepath.Join(s.config.StateDir, clusterCacheFile), APIServerCert: s.config.Policy.APIServerCert, Log: s.log,
 	})
-	if err != nil {
-		return err
-	}
+	return err
+}
+
+func (s *Server) openAudit(context.Context) (err error) {
 	copyTo := io.Discard
-	if c.Audit.Stdout {
+	if s.config.Audit.Stdout {
 		copyTo = s.env.Stdout
 	}
-	if p.Audit, err = audit.Open(c.AuditFile(), c.Replica, copyTo, s.env.Now); err != nil {
+	if s.audit, err = audit.Open(s.config.AuditFile(), s.config.Replica, copyTo, s.env.Now); err != nil {
 		return err
 	}
-	s.closers = append(s.closers, p.Audit.Close)
+	s.closers = append(s.closers, s.audit.Close)
 	return nil
+}
+
+// wire builds the parts that hold no resource of their own, and gives each what it uses.
+func (s *Server) wire() {
+	c, now := &s.config, s.env.Now
+	s.policy, s.sources = c.Rules(), guard.NewSources(sourceLimits(c))
+	s.recorder = issuance.NewRecorder(s.audit, s.metrics, s.log, now)
+	s.signer = issuance.NewSigner(s.keeper, s.recorder)
+	s.pipeline = issuance.NewPipeline(s.sources, s.provider, s.view, s.policy, s.signer, s.env.HostAddresses)
+	s.addons = &publish.Addons{API: s.api, Policy: s.policy, Signer: s.signer, Now: now, List: c.Addons}
+	s.admin = &admin.Service{
+		Config: c, API: s.api, Cluster: s.view, Keeper: s.keeper, Audit: s.audit, Recorder: s.recorder, Log: s.log, Now: now, Replicas: s.replicas,
+		Rotation: &rotation.Steps{
+			Config: c, API: s.api, Cluster: s.view, Keeper: s.keeper, Inventory: s.provider, Addons: s.addons, Now: now, Replicas: s.replicas,
+		},
+	}
 }
 
 // sourceLimits are off by default where sources are hidden, since all nodes may then share one address.

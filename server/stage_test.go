@@ -15,10 +15,10 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
@@ -57,7 +57,7 @@ func TestAWeakKeyInKMSIsNotStaged(t *testing.T) {
 		_ = json.NewEncoder(w).Encode(map[string][]byte{"PublicKey": weak})
 	}))
 	t.Cleanup(front.Close)
-	c.Env.AWS.BaseEndpoint = &front.URL
+	c.ServerAWS.BaseEndpoint = &front.URL
 	_, err := c.Start().Admin().StageCA(t.Context(), fromKMS("arn:aws:kms:us-west-2:111122223333:key/1"))
 	wantRefusal(t, err, refusal.BadRequest, "too weak")
 }

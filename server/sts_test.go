@@ -12,11 +12,11 @@ import (
 	"github.com/aws/aws-sdk-go-v2/aws"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 // withSTS puts a handler of the test's in front of the simulator, for nodes' proofs alone.
@@ -30,7 +30,7 @@ func withSTS(t *testing.T, bed *testbed.Bed, handler http.HandlerFunc) {
 		}
 	}))
 	t.Cleanup(front.Close)
-	bed.Env.AWS.BaseEndpoint = aws.String(front.URL)
+	bed.ServerAWS.BaseEndpoint = aws.String(front.URL)
 }
 
 func TestOnlyAPlainAnswerOfSTSIsBelieved(t *testing.T) {

@@ -7,8 +7,9 @@ import (
 	"sync/atomic"
 
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
+	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
 )
 
 var errNoIdentity = errors.New("the server has no TLS certificate yet")
@@ -36,7 +37,7 @@ func (i *tlsIdentity) config() *tls.Config {
 
 // renewIdentity replaces the certificate when it is due, and keeps its chain in step with the keyset.
 func (s *Server) renewIdentity(context.Context) error {
-	keys := s.pipeline.Keeper.Current()
+	keys := s.keeper.Current()
 	if keys == nil {
 		return nil // the keeper says why, and wakes us when it has one
 	}
@@ -46,16 +47,16 @@ func (s *Server) renewIdentity(context.Context) error {
 	if old := s.identity.Load(); old != nil && !ca.Outdated(old.Leaf, now) {
 		cert = *old
 	} else {
-		key, request, err := policy.NewOwnRequest()
+		key, request, err := issuance.NewOwnRequest()
 		if err != nil {
 			return err
 		}
-		if cert.Leaf, err = s.pipeline.SignWith(keys, ca, policy.GrantServer(request), audit.Begin(audit.Server)); err != nil {
+		if cert.Leaf, err = s.signer.SignWith(keys, ca, policy.GrantServer(request), audit.Begin(audit.Server)); err != nil {
 			return withCause(err)
 		}
 		cert.PrivateKey = key
 	}
-	cert.Certificate = append([][]byte{cert.Leaf.Raw}, proof.EncodeChain(keys.HandshakeChain(ca, now))...)
+	cert.Certificate = append([][]byte{cert.Leaf.Raw}, rpc.EncodeChain(keys.HandshakeChain(ca, now))...)
 	s.identity.Store(&cert)
 	return nil
 }

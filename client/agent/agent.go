@@ -15,9 +15,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
-	"github.com/kubeletca/kubelet-ca/internal/filelock"
-	"github.com/kubeletca/kubelet-ca/internal/hostfs"
+	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
+	"github.com/kubeletca/kubelet-ca/internal/host/filelock"
+	"github.com/kubeletca/kubelet-ca/internal/host/hostfs"
 )
 
 const (
@@ -59,7 +59,7 @@ func New(config agentconfig.Config, env agentconfig.Environment) (*Agent, error)
 }
 
 // locked runs work while no other agent may change the node's files. It finishes even if ctx has ended.
-func (a *Agent) locked(ctx context.Context, n *node, work func() error) error {
+func (a *Agent) locked(ctx context.Context, n *situation, work func() error) error {
 	if err := a.makeDir(filepath.Dir(n.target.LockFile())); err != nil {
 		return err
 	}
@@ -86,7 +86,7 @@ func (a *Agent) makeDir(dir string) error {
 
 // prepare makes the kubelet startable, and returns whatever keeps the agent from calling a server.
 // The operator's bad input changes no file that exists, but a kubelet with none still gets its placeholder.
-func (a *Agent) prepare(ctx context.Context, n *node, configErr, stateErr error) error {
+func (a *Agent) prepare(ctx context.Context, n *situation, configErr, stateErr error) error {
 	_, _, anchorErr := n.trust()
 	if badInput := cmp.Or(configErr, anchorErr); badInput != nil && a.examine(n).defect != missing {
 		return cmp.Or(configErr, stateErr, anchorErr)
@@ -96,7 +96,7 @@ func (a *Agent) prepare(ctx context.Context, n *node, configErr, stateErr error)
 
 // makeStartable removes what would stop the kubelet from starting, or make it pose as another instance.
 // It comes before any call to the server, so that it has happened however the agent ends.
-func (a *Agent) makeStartable(ctx context.Context, n *node) error {
+func (a *Agent) makeStartable(ctx context.Context, n *situation) error {
 	blocks := func(found finding) bool {
 		return found.defect == broken || found.defect == foreign || (found.defect == missing && n.mode == agentconfig.File)
 	}

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/kubelet"
+	"github.com/kubeletca/kubelet-ca/internal/host/kubelet"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 )
 
@@ -71,7 +71,7 @@ func (a *Agent) Bootstrap(ctx context.Context) error {
 }
 
 // renewInTime asks for a certificate for as long as the kubelet is better off waiting.
-func (a *Agent) renewInTime(ctx context.Context, n *node, found finding) error {
+func (a *Agent) renewInTime(ctx context.Context, n *situation, found finding) error {
 	timeout, attempts := cmp.Or(a.config.Timeout, usualTimeout), 0
 	// A control-plane kubelet may be what starts the server.
 	if found.defect.usable() || n.setup.ControlPlane {

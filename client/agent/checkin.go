@@ -9,17 +9,17 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
-	"github.com/kubeletca/kubelet-ca/internal/nodeconn"
+	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
 	"github.com/kubeletca/kubelet-ca/internal/proof"
-	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/nodeconn"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
 const checkInTimeout = 10 * time.Second
 
 // checkIn stores the server's bundle, and returns any order for this node. It costs the account no AWS call.
-func (a *Agent) checkIn(ctx context.Context, n *node, found finding) (*pb.ReissueOrder, error) {
+func (a *Agent) checkIn(ctx context.Context, n *situation, found finding) (*pb.ReissueOrder, error) {
 	roots, pins, err := n.trust()
 	if err != nil {
 		return nil, err
@@ -34,7 +34,7 @@ func (a *Agent) checkIn(ctx context.Context, n *node, found finding) (*pb.Reissu
 	err = dialer.Call(callCtx, func(ctx context.Context, service pb.NodeServiceClient) error {
 		if found.defect.usable() {
 			reported, err := a.report(ctx, service, n, found.pair)
-			got, refused := refusal.FromStatus(err)
+			got, refused := rpc.RefusalIn(err)
 			if !refused {
 				response = reported
 				return err
@@ -49,7 +49,7 @@ func (a *Agent) checkIn(ctx context.Context, n *node, found finding) (*pb.Reissu
 	if err != nil {
 		return nil, fmt.Errorf("checking in: %w", err)
 	}
-	certs, err := proof.ParseChain(response.GetTrustBundle().GetCertificates())
+	certs, err := rpc.ParseChain(response.GetTrustBundle().GetCertificates())
 	if err != nil {
 		return nil, fmt.Errorf("the server's trust bundle: %w", err)
 	}
@@ -64,7 +64,7 @@ func (a *Agent) checkIn(ctx context.Context, n *node, found finding) (*pb.Reissu
 	return response.GetReissue(), nil
 }
 
-func (a *Agent) report(ctx context.Context, service pb.NodeServiceClient, n *node, pair client.KeyPair) (*pb.CheckInResponse, error) {
+func (a *Agent) report(ctx context.Context, service pb.NodeServiceClient, n *situation, pair client.KeyPair) (*pb.CheckInResponse, error) {
 	mode := pb.AgentMode_AGENT_MODE_STORE
 	if n.mode == agentconfig.File {
 		mode = pb.AgentMode_AGENT_MODE_FILE

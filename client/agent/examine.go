@@ -13,11 +13,12 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/client"
 	"github.com/kubeletca/kubelet-ca/client/agent/internal/install"
-	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
-	"github.com/kubeletca/kubelet-ca/internal/probe"
-	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/nodeconn"
 	"github.com/kubeletca/kubelet-ca/internal/text"
-	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
 // A defect is a reason to get a new certificate. Its values are part of the JSON output.
@@ -54,7 +55,7 @@ func (f finding) serial() string {
 }
 
 // examine judges what is on disk.
-func (a *Agent) examine(n *node) finding {
+func (a *Agent) examine(n *situation) finding {
 	pair, err := n.target.Read()
 	switch {
 	case errors.Is(err, install.ErrMissing):
@@ -75,7 +76,7 @@ func (a *Agent) examine(n *node) finding {
 		return found
 	}
 	roots, pins, _ := n.trust()
-	found.defect, found.detail = a.judge(n, pair.Chain, withPinned(roots, pins, pair.Chain), n.target.Ours())
+	found.defect, found.detail = a.judge(n, pair.Chain, nodeconn.WithPinned(roots, pins, pair.Chain), n.target.Ours())
 	return found
 }
 
@@ -90,12 +91,7 @@ func sharesNone(a, b []netip.Addr) bool {
 	return len(a) > 0 && len(b) > 0 && !slices.ContainsFunc(a, func(addr netip.Addr) bool { return slices.Contains(b, addr) })
 }
 
-// withPinned adds those of a chain's issuers that a pin selects.
-func withPinned(roots []*x509.Certificate, pins []pkiutil.Pin, chain []*x509.Certificate) []*x509.Certificate {
-	return slices.Concat(roots, slices.DeleteFunc(slices.Clone(chain[1:]), func(c *x509.Certificate) bool { return !slices.Contains(pins, pkiutil.PinOf(c)) }))
-}
-
-func (a *Agent) judge(n *node, chain, roots []*x509.Certificate, ours bool) (defect, string) {
+func (a *Agent) judge(n *situation, chain, roots []*x509.Certificate, ours bool) (defect, string) {
 	leaf, now := chain[0], a.env.Now()
 	// A clock that is not set yet is no reason to distrust a certificate.
 	at := slices.MaxFunc([]time.Time{now, leaf.NotBefore}, time.Time.Compare)
@@ -106,7 +102,7 @@ func (a *Agent) judge(n *node, chain, roots []*x509.Certificate, ours bool) (def
 	default:
 		return untrusted, why
 	}
-	if name := n.setup.NodeName; name != "" && leaf.Subject.CommonName != proof.NodePrefix+name {
+	if name := n.setup.NodeName; name != "" && leaf.Subject.CommonName != policy.NodePrefix+name {
 		return uncovered, fmt.Sprintf("it is for %q, and the node is %q", leaf.Subject.CommonName, name)
 	}
 	for _, addr := range n.mustCover(leaf, ours) {
@@ -122,7 +118,7 @@ func (a *Agent) judge(n *node, chain, roots []*x509.Certificate, ours bool) (def
 
 // mustCover returns the addresses that a certificate needs. One that the
 // kubelet got for itself has only its Node's, and asking more would fight it.
-func (n *node) mustCover(leaf *x509.Certificate, ours bool) []netip.Addr {
+func (n *situation) mustCover(leaf *x509.Certificate, ours bool) []netip.Addr {
 	addrs := slices.Clone(n.setup.NodeIPs)
 	if ours {
 		addrs = append(addrs, n.instance.private...)
@@ -136,7 +132,7 @@ func (n *node) mustCover(leaf *x509.Certificate, ours bool) []netip.Addr {
 }
 
 // whyForeign finds a certificate that came from another instance, in a baked image.
-func (a *Agent) whyForeign(n *node, chain []*x509.Certificate) string {
+func (a *Agent) whyForeign(n *situation, chain []*x509.Certificate) string {
 	leaf := chain[0]
 	if n.instance.id == "" {
 		return ""
@@ -146,7 +142,7 @@ func (a *Agent) whyForeign(n *node, chain []*x509.Certificate) string {
 	}
 	if i := slices.IndexFunc(leaf.DNSNames, func(name string) bool {
 		label, _, _ := strings.Cut(name, ".")
-		return proof.IsInstanceID(label) && label != n.instance.id
+		return membership.IsInstanceID(label) && label != n.instance.id
 	}); i >= 0 {
 		return "it belongs to " + leaf.DNSNames[i]
 	}
@@ -172,7 +168,7 @@ func addressesOf(leaf *x509.Certificate) []netip.Addr {
 }
 
 // renewAt is when the agent replaces a certificate. In store mode that is after the kubelet should have.
-func (n *node) renewAt(leaf *x509.Certificate) time.Time {
+func (n *situation) renewAt(leaf *x509.Certificate) time.Time {
 	if n.mode == agentconfig.Store {
 		return probe.OverdueAt(leaf)
 	}

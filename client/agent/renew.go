@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/kubelet"
+	"github.com/kubeletca/kubelet-ca/internal/host/kubelet"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
@@ -18,7 +18,7 @@ import (
 // errNoBetter keeps a defect that no certificate can cure from costing a restart every round.
 var errNoBetter = errors.New("a new certificate would be no better")
 
-func (a *Agent) newClient(n *node, maxAttempts int) (*client.Client, error) {
+func (a *Agent) newClient(n *situation, maxAttempts int) (*client.Client, error) {
 	roots, pins, err := n.trust()
 	if err != nil {
 		return nil, err
@@ -33,7 +33,7 @@ func (a *Agent) newClient(n *node, maxAttempts int) (*client.Client, error) {
 }
 
 // renew replaces what was found, unless someone else does first. note, if set, joins the saved state.
-func (a *Agent) renew(ctx context.Context, n *node, found finding, maxAttempts int, note func(*state, finding)) error {
+func (a *Agent) renew(ctx context.Context, n *situation, found finding, maxAttempts int, note func(*state, finding)) error {
 	issued, err := a.request(ctx, n, found, maxAttempts)
 	if err != nil {
 		return err
@@ -65,7 +65,7 @@ func (a *Agent) renew(ctx context.Context, n *node, found finding, maxAttempts i
 	})
 }
 
-func (a *Agent) install(n *node, fresh finding) error {
+func (a *Agent) install(n *situation, fresh finding) error {
 	if err := n.target.Write(fresh.pair); err != nil {
 		return errors.Join(fmt.Errorf("installing %s: %w", n.target, err), n.target.Prune())
 	}
@@ -78,7 +78,7 @@ func (a *Agent) install(n *node, fresh finding) error {
 	return nil
 }
 
-func (a *Agent) request(ctx context.Context, n *node, found finding, maxAttempts int) (*client.Certificate, error) {
+func (a *Agent) request(ctx context.Context, n *situation, found finding, maxAttempts int) (*client.Certificate, error) {
 	ca, err := a.newClient(n, maxAttempts)
 	if err != nil {
 		return nil, err

@@ -10,7 +10,7 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
+	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -111,7 +111,7 @@ func (r *runner) round(ctx context.Context) (due time.Time, err error) {
 	return due, errors.Join(cmp.Or(renewErr, checkInErr), servedErr, r.reportProgress(ctx, n, found, served, servedErr), r.locked(ctx, n, n.target.Prune))
 }
 
-func (r *runner) renewIfDue(ctx context.Context, n *node, reissue *pb.ReissueOrder) error {
+func (r *runner) renewIfDue(ctx context.Context, n *situation, reissue *pb.ReissueOrder) error {
 	found := r.examine(n)
 	var note func(*state, finding)
 	if reissue != nil && reissue.GetId() != n.state.Order.ID {
@@ -149,7 +149,7 @@ func (r *runner) renewIfDue(ctx context.Context, n *node, reissue *pb.ReissueOrd
 }
 
 // reportProgress tells the server at once how an order went, so that it can stop one that breaks kubelets.
-func (r *runner) reportProgress(ctx context.Context, n *node, found finding, served serving, servedErr error) error {
+func (r *runner) reportProgress(ctx context.Context, n *situation, found finding, served serving, servedErr error) error {
 	was := n.state.Order.Progress
 	if was != pb.OrderProgress_ORDER_PROGRESS_STARTED && was != pb.OrderProgress_ORDER_PROGRESS_FAILED {
 		return nil

@@ -13,10 +13,10 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/expect"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -137,7 +137,7 @@ func TestItFollowsTheBundleAndNeverGoesBack(t *testing.T) {
 
 	// A thief of the retired CA's key, which the node's CA file still names.
 	thief := testbed.New(t)
-	thief.Config.CACert, thief.Config.CAKey, thief.Env.AWS = bed.Config.CACert, bed.Config.CAKey, bed.Env.AWS
+	thief.Config.CACert, thief.Config.CAKey, thief.ServerAWS = bed.Config.CACert, bed.Config.CAKey, bed.ServerAWS
 	h.config.Servers = []string{thief.Start().Server.Address}
 	expect.OK(t, os.Remove(h.cert))
 	expect.Error(t, h.bootstrap(), "not this cluster's kubelet-ca server")

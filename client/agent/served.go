@@ -10,8 +10,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
-	"github.com/kubeletca/kubelet-ca/internal/probe"
+	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -39,7 +39,7 @@ const (
 )
 
 // look dials the kubelet, then reads the disk: in that order, a renewal between the two cannot look stale for long.
-func (a *Agent) look(ctx context.Context, n *node) (serving, []*x509.Certificate) {
+func (a *Agent) look(ctx context.Context, n *situation) (serving, []*x509.Certificate) {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	served, err := probe.Chain(ctx, n.kubeletAddress())
@@ -56,7 +56,7 @@ func (a *Agent) look(ctx context.Context, n *node) (serving, []*x509.Certificate
 }
 
 // await looks until the kubelet serves what is on disk, or wait has passed.
-func (a *Agent) await(ctx context.Context, n *node, wait time.Duration) serving {
+func (a *Agent) await(ctx context.Context, n *situation, wait time.Duration) serving {
 	for deadline := time.Now().Add(wait); ; {
 		if state, _ := a.look(ctx, n); state == current || time.Now().After(deadline) || !sleep(ctx, probeEvery) {
 			return state
@@ -74,7 +74,7 @@ func sleep(ctx context.Context, d time.Duration) (slept bool) {
 }
 
 // ensureServed restarts a running kubelet that does not serve the agent's certificate, once for each certificate.
-func (a *Agent) ensureServed(ctx context.Context, n *node, found finding) (serving, error) {
+func (a *Agent) ensureServed(ctx context.Context, n *situation, found finding) (serving, error) {
 	state, served := a.look(ctx, n)
 	if state == current || state == unreachable || !found.defect.usable() || !n.target.Ours() {
 		return state, nil
@@ -113,12 +113,12 @@ var errRestartPending = errors.New("the kubelet serves an old certificate, and w
 
 func forgetRestart(s *state) { s.RestartedFor = "" }
 
-func spent(n *node, state serving) error {
+func spent(n *situation, state serving) error {
 	return fmt.Errorf("after its restart the kubelet is %s at %s; it is not restarted again for this certificate", state, n.kubeletAddress())
 }
 
 // claimRestart writes the restart down before it happens, so that neither a crash nor a second agent repeats it.
-func (a *Agent) claimRestart(ctx context.Context, n *node, found finding) (claimed bool, err error) {
+func (a *Agent) claimRestart(ctx context.Context, n *situation, found finding) (claimed bool, err error) {
 	leaf, now := found.pair.Chain[0], a.env.Now()
 	err = a.updateState(ctx, n, func(s *state) {
 		ordered := s.Order.Serial == found.serial() && s.Order.Progress == pb.OrderProgress_ORDER_PROGRESS_STARTED

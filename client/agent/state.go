@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/kubelet"
+	"github.com/kubeletca/kubelet-ca/internal/host/kubelet"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -60,7 +60,7 @@ type order struct {
 
 // loadState starts afresh from a file that is another instance's or cluster's.
 // It refuses a damaged one: going back to the first anchor could trust a retired CA.
-func (a *Agent) loadState(n *node) (state, error) {
+func (a *Agent) loadState(n *situation) (state, error) {
 	fresh := state{FormatVersion: stateVersion, Cluster: a.config.ClusterName, InstanceID: n.instance.id}
 	path := filepath.Join(a.config.StateDir, stateFile)
 	data, err := a.root.ReadFile(path)
@@ -89,7 +89,7 @@ func (a *Agent) loadState(n *node) (state, error) {
 }
 
 // changeState applies change to what is on disk now. The caller holds the lock.
-func (a *Agent) changeState(n *node, change func(*state)) error {
+func (a *Agent) changeState(n *situation, change func(*state)) error {
 	s, err := a.loadState(n)
 	if err != nil {
 		return err
@@ -117,7 +117,7 @@ func (a *Agent) changeState(n *node, change func(*state)) error {
 	return nil
 }
 
-func (a *Agent) updateState(ctx context.Context, n *node, change func(*state)) error {
+func (a *Agent) updateState(ctx context.Context, n *situation, change func(*state)) error {
 	return a.locked(ctx, n, func() error { return a.changeState(n, change) })
 }
 
@@ -146,7 +146,7 @@ type anchor struct {
 	err error
 }
 
-func (a *Agent) readAnchor(n *node) (found anchor) {
+func (a *Agent) readAnchor(n *situation) (found anchor) {
 	if found.pins, found.err = a.config.Pins(); found.err != nil {
 		return found
 	}
@@ -175,7 +175,7 @@ func (a anchor) isNew(s *state) bool { return a.id != "" && a.id != s.Anchor }
 
 // trust returns what verifies the server. A stored bundle replaces the anchor,
 // so a retired CA stays retired; a new anchor is how an operator rescues a node.
-func (n *node) trust() ([]*x509.Certificate, []pkiutil.Pin, error) {
+func (n *situation) trust() ([]*x509.Certificate, []pkiutil.Pin, error) {
 	if len(n.state.bundle) > 0 && !n.anchor.isNew(&n.state) {
 		return n.state.bundle, nil, nil
 	}

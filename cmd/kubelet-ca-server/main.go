@@ -5,7 +5,7 @@ import (
 	"os"
 
 	"github.com/kubeletca/kubelet-ca/internal/cli/servercmd"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
 )
 
 func main() { os.Exit(term.Main(servercmd.New())) }

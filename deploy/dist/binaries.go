@@ -54,7 +54,7 @@ func (r *release) buildBinaries(ctx context.Context) error {
 
 func (r *release) compile(ctx context.Context, p program, target platform, out string) error {
 	fmt.Fprintf(os.Stderr, "building %s for %s\n", p, target)
-	args := []string{"build", "-o", out, "-ldflags", "-s -w -X " + module + "/internal/version.stamp=" + r.version.stamp}
+	args := []string{"build", "-o", out, "-ldflags", "-s -w -X " + module + "/internal/config/version.stamp=" + r.version.stamp}
 	if p == agent {
 		// gRPC's debug pages use text/template, which makes the linker keep every exported method: a fifth of the agent.
 		args = append(args, "-tags", "grpcnotrace")

@@ -28,9 +28,9 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/cli/agentcmd"
 	"github.com/kubeletca/kubelet-ca/internal/cli/democmd"
 	"github.com/kubeletca/kubelet-ca/internal/cli/servercmd"
-	"github.com/kubeletca/kubelet-ca/internal/term"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 func TestMain(m *testing.M) {

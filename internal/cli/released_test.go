@@ -7,16 +7,16 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
 	"github.com/kubeletca/kubelet-ca/internal/cli/admincmd"
 	"github.com/kubeletca/kubelet-ca/internal/cli/agentcmd"
 	"github.com/kubeletca/kubelet-ca/internal/cli/democmd"
 	"github.com/kubeletca/kubelet-ca/internal/cli/servercmd"
-	"github.com/kubeletca/kubelet-ca/internal/demo"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/config/settings"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
-	"github.com/kubeletca/kubelet-ca/internal/settings"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/sim/demo"
 	"github.com/kubeletca/kubelet-ca/test/released"
 )
 

@@ -9,7 +9,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/kubeletca/kubelet-ca/internal/version"
+	"github.com/kubeletca/kubelet-ca/internal/config/version"
 )
 
 // ManagedByLabel has the value "kubelet-ca" on every object that the server creates.

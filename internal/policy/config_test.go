@@ -4,19 +4,20 @@ import (
 	"encoding"
 	"testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
 )
 
 // A rule that was misread would admit or reserve something other than the operator meant.
 func TestAMalformedRuleIsAnError(t *testing.T) {
 	for text, into := range map[string]encoding.TextUnmarshaler{
-		"arn:aws:iam::111122223333:instance-profile/node": new(policy.Role),
-		"x arn:aws:iam::111122223333:role/node":           new(policy.Role),
-		"arn:aws:iam::111122223333:role/node*":            new(policy.Role),
-		"=owned":                                          new(policy.Tag),
-		"*.example":                                       new(policy.Domain),
-		"a)|(b":                                           new(policy.Pattern),
+		"arn:aws:iam::111122223333:instance-profile/node": new(membership.Role),
+		"x arn:aws:iam::111122223333:role/node":           new(membership.Role),
+		"arn:aws:iam::111122223333:role/node*":            new(membership.Role),
+		"=owned":                                          new(membership.Tag),
+		"*.example":                                       new(machine.Domain),
+		"a)|(b":                                           new(membership.Pattern),
 		"10.0.0.0/33":                                     new(policy.Reservation),
 		"a.*.example":                                     new(policy.Reservation),
 		"/name":                                           new(policy.ObjectName),
@@ -27,12 +28,4 @@ func TestAMalformedRuleIsAnError(t *testing.T) {
 			t.Errorf("%q was accepted as a %T", text, into)
 		}
 	}
-}
-
-func TestRulesThatDoNotFitTogetherAreAnError(t *testing.T) {
-	pattern := parse[policy.Pattern]("a")
-	expect.OK(t, (&policy.Config{NameTag: policy.NameTag{Key: "Name", Pattern: pattern}, VPCs: []string{"vpc-1"}}).Validate())
-	expect.Error(t, (&policy.Config{NameTag: policy.NameTag{Key: "Name", Pattern: parse[policy.Pattern]("")}}).Validate(), "both key and pattern")
-	expect.Error(t, (&policy.Config{NameTag: policy.NameTag{Pattern: pattern}}).Validate(), "both key and pattern")
-	expect.Error(t, (&policy.Config{VPCs: []string{"subnet-1"}}).Validate(), "not a VPC ID")
 }

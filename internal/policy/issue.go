@@ -7,17 +7,17 @@ import (
 	"strings"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/inventory"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 )
 
-// Evidence is what an Issue call shows besides its IAM identity.
+// Evidence is what an Issue call shows besides its identity.
 type Evidence struct {
 	// Sources has the connection's address or, for loopback, the addresses of the server's host.
 	Sources []netip.Addr
 	Keys    []HeldKey
-	// Nodes has the Nodes under any of the instance's names.
-	Nodes []Node
+	// Nodes has the Nodes under any of the machine's names.
+	Nodes []NodeReadiness
 	// NodesKnown is false if the server has never reached the Kubernetes API.
 	NodesKnown bool
 }
@@ -31,18 +31,18 @@ type HeldKey struct {
 	IssuedAt time.Time
 }
 
-// A Node is what policy needs of a Node object. Its JSON is part of the format of the server's node cache.
-type Node struct {
+// NodeReadiness is what policy needs of a Node object. Its JSON is part of the format of the server's node cache.
+type NodeReadiness struct {
 	Name    string    `json:"name"`
 	Created time.Time `json:"created"`
 	// ReadySince is zero if the Node is not Ready.
 	ReadySince time.Time `json:"readySince,omitzero"`
 }
 
-// KeyCheck says how check 7 was passed.
+// KeyCheck says how a request got past the key proof.
 type KeyCheck string
 
-// The ways past check 7, as the audit log names them.
+// The ways past the key proof, as the audit log names them.
 const (
 	KeyNotNeeded KeyCheck = "node-not-ready"
 	KeyClient    KeyCheck = "client-certificate"
@@ -51,65 +51,62 @@ const (
 	KeySkipped   KeyCheck = "kubernetes-never-reached"
 )
 
-// GrantInstance decides an Issue call: checks 6 and 7, then the names, which all come from EC2.
-func (p *Policy) GrantInstance(member Member, r Request, evidence *Evidence, facts *Facts) (Grant, KeyCheck, error) {
-	instance := member.instance
-	if err := p.checkSource(instance, evidence.Sources); err != nil {
+// GrantAgent decides an agent's Issue call. All the names in the certificate come from the inventory.
+func (p *Policy) GrantAgent(m *machine.Machine, r Request, evidence *Evidence, facts *Facts) (Grant, KeyCheck, error) {
+	if err := p.checkSource(m, evidence.Sources); err != nil {
 		return Grant{}, "", err
 	}
-	if err := facts.Orders.CheckDenied(p.NodeNames(instance)); err != nil {
+	if err := facts.Orders.CheckDenied(m.NodeNames()); err != nil {
 		return Grant{}, "", err
 	}
-	keyCheck, err := p.checkKey(instance, evidence, facts)
+	keyCheck, err := p.checkKey(m, evidence, facts)
 	if err != nil {
 		return Grant{}, "", err
 	}
-	node := cmp.Or(r.node, instance.PrivateDNSName)
-	if err := p.checkNodeName(node, instance); err != nil {
+	node := cmp.Or(r.node, m.DefaultName)
+	if err := m.CheckNodeName(node); err != nil {
 		return Grant{}, "", err
 	}
-	names := Names{
-		DNS: unique(append([]string{node, instance.ID, instance.PrivateDNSName}, instance.PublicDNSNames...)),
-		IPs: instance.Primary,
-	}
-	if err := checkSubset(r.names, names, instance.ID); err != nil {
+	names := Names{DNS: unique(append([]string{node}, m.DNSNames...)), IPs: m.Primary}
+	if err := checkSubset(r.names, names, m.ID); err != nil {
 		return Grant{}, "", err
 	}
-	if err := p.checkReserved(names, p.ownNames(instance, facts), facts); err != nil {
+	if err := p.checkReserved(names, ownNames(m, facts), facts); err != nil {
 		return Grant{}, "", err
 	}
 	return p.nodeGrant(r, node, names, p.Lifetime), keyCheck, nil
 }
 
-// checkSource is check 6. Whoever may assume the role can choose any session
-// name, and this stops them from any other host.
-func (p *Policy) checkSource(instance *inventory.Instance, sources []netip.Addr) error {
-	if p.SourceAddress == IgnoreSource || slices.ContainsFunc(sources, func(a netip.Addr) bool { return slices.Contains(instance.Primary, a) }) {
+// checkSource needs the call to come from the machine itself. Whoever may take on the nodes'
+// role can claim to be any machine, and this stops them from doing so on another host.
+func (p *Policy) checkSource(m *machine.Machine, sources []netip.Addr) error {
+	if p.SourceAddress == IgnoreSource || slices.ContainsFunc(sources, func(a netip.Addr) bool { return slices.Contains(m.Primary, a) }) {
 		return nil
 	}
 	return refusal.New(refusal.SourceMismatch, "the request came from %s, which is no primary address of %s",
-		cmp.Or(strings.Join(addrStrings(sources), " or "), "loopback"), instance.ID)
+		cmp.Or(strings.Join(addrStrings(sources), " or "), "loopback"), m.ID)
 }
 
-// checkKey is check 7. Once pods can run on an instance, they may reach its AWS credentials.
-func (p *Policy) checkKey(instance *inventory.Instance, evidence *Evidence, facts *Facts) (KeyCheck, error) {
-	names := p.NodeNames(instance)
+// checkKey is the key proof. Once Pods can run on a machine they may reach its cloud credentials,
+// so from then on a request must also be signed with a key that only the node's root can read.
+func (p *Policy) checkKey(m *machine.Machine, evidence *Evidence, facts *Facts) (KeyCheck, error) {
+	names := m.NodeNames()
 	for _, key := range evidence.Keys {
 		switch {
 		case key.Client && slices.Contains(names, key.Node):
 			return KeyClient, nil
 		case key.Client:
-		// A certificate from a CSR may lack the instance ID. Its date then tells this instance from the name's last holder.
-		case slices.Contains(key.DNSNames, instance.ID), slices.Contains(names, key.Node) && !key.IssuedAt.Before(instance.Launched):
+		// A certificate from a CSR may lack the machine's ID. Its date then tells this machine from the name's last holder.
+		case slices.Contains(key.DNSNames, m.ID), slices.Contains(names, key.Node) && !key.IssuedAt.Before(m.FirstStart):
 			return KeyServing, nil
 		}
 	}
 	if !evidence.NodesKnown {
 		return KeySkipped, nil
 	}
-	// A Node that was created, and turned Ready, before this launch is the last holder's.
-	i := slices.IndexFunc(evidence.Nodes, func(n Node) bool {
-		return !n.ReadySince.IsZero() && (!n.Created.Before(instance.Launched) || !n.ReadySince.Before(instance.Launched))
+	// A Node that was created, and turned Ready, before this machine first started is the last holder's.
+	i := slices.IndexFunc(evidence.Nodes, func(n NodeReadiness) bool {
+		return !n.ReadySince.IsZero() && (!n.Created.Before(m.FirstStart) || !n.ReadySince.Before(m.FirstStart))
 	})
 	switch {
 	case i < 0:
@@ -118,7 +115,7 @@ func (p *Policy) checkKey(instance *inventory.Instance, evidence *Evidence, fact
 		return KeyWaived, nil
 	}
 	return "", refusal.New(refusal.KeyProofRequired,
-		"%s is already the Ready node %s, and the request is not signed with one of that node's keys", instance.ID, evidence.Nodes[i].Name)
+		"%s is already the Ready node %s, and the request is not signed with one of that node's keys", m.ID, evidence.Nodes[i].Name)
 }
 
 func checkSubset(asked, allowed Names, owner string) error {

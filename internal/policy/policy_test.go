@@ -4,15 +4,15 @@ import (
 	"crypto/x509"
 	"net/netip"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
-	"github.com/kubeletca/kubelet-ca/internal/inventory"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 const (
@@ -37,10 +37,11 @@ func addrs(texts ...string) (parsed []netip.Addr) {
 	return parsed
 }
 
-// A scene is everything that one decision depends on.
+// A scene is everything that one decision depends on. Its machine comes from EC2's rules, as in the server.
 type scene struct {
 	policy.Policy
-	instance inventory.Instance
+	membership.Rules
+	instance membership.Instance
 	facts    policy.Facts
 	evidence policy.Evidence
 }
@@ -49,19 +50,23 @@ func newScene() *scene {
 	now := time.Now().Truncate(time.Second)
 	s := &scene{
 		Policy: policy.Policy{
-			Cluster: "prod", Region: "us-west-2", Lifetime: time.Hour, Roles: []policy.Role{parse[policy.Role]("arn:aws:iam::111122223333:role/node")},
-			Addons: []policy.ObjectName{{Namespace: "monitoring", Name: "adapter"}},
+			Cluster: "prod", Lifetime: time.Hour, Addons: []policy.ObjectName{{Namespace: "monitoring", Name: "adapter"}},
 		},
-		instance: inventory.Instance{
+		Rules: membership.Rules{Cluster: "prod", Region: "us-west-2", Roles: []membership.Role{parse[membership.Role]("arn:aws:iam::111122223333:role/node")}},
+		instance: membership.Instance{
 			ID: id, Account: "111122223333", VPC: "vpc-1", State: "running", Launched: now.Add(-time.Hour), PrivateDNSName: name,
 			Tags: map[string]string{"kubernetes.io/cluster/prod": "owned"}, Primary: addrs("10.0.0.1", "2001:db8::1"), Secondary: addrs("10.0.0.2"),
 		},
 		facts:    policy.Facts{Now: now},
 		evidence: policy.Evidence{Sources: addrs("10.0.0.1"), NodesKnown: true},
 	}
-	s.NodeDomains = []policy.Domain{"corp.example"}
-	s.NameTag = policy.NameTag{Key: "Name", Pattern: parse[policy.Pattern]("[a-z0-9.-]+")}
+	s.NodeDomains = []machine.Domain{"corp.example"}
+	s.NameTag = membership.NameTag{Key: "Name", Pattern: parse[membership.Pattern]("[a-z0-9.-]+")}
 	return s
+}
+
+func (s *scene) member() *machine.Machine {
+	return testpki.Must(s.MemberNamed(name, []membership.Instance{s.instance}))
 }
 
 func csrFor(node string, sans ...string) []byte {
@@ -76,30 +81,30 @@ func csrFor(node string, sans ...string) []byte {
 	return testpki.Must(policy.NewCSR(testpki.Key(), node, names))
 }
 
-func filing(user, node string, sans ...string) *policy.Filing {
-	return &policy.Filing{Username: user, Groups: []string{policy.NodeGroup}, Usages: []string{"server auth"}, CSR: csrFor(node, sans...)}
+func asked(user, node string, sans ...string) *policy.APIRequest {
+	return &policy.APIRequest{Username: user, Groups: []string{policy.NodeGroup}, Usages: []string{"server auth"}, CSR: csrFor(node, sans...)}
 }
 
 func (s *scene) issue(node string) (policy.KeyCheck, error) {
 	caller := testpki.Must(s.Admit("arn:aws:sts::111122223333:assumed-role/node/" + id))
-	member, err := s.MemberFor(caller, []inventory.Instance{s.instance})
+	member, err := s.MemberFor(caller, []membership.Instance{s.instance})
 	if err != nil {
 		return "", err
 	}
-	_, check, err := s.GrantInstance(member, testpki.Must(policy.ParseRequest(csrFor(node))), &s.evidence, &s.facts)
+	_, check, err := s.GrantAgent(member, testpki.Must(policy.ParseRequest(csrFor(node))), &s.evidence, &s.facts)
 	return check, err
 }
 
 func (s *scene) file(node string, sans ...string) error {
-	filed, err := policy.CheckNodeFiling(filing(policy.NodePrefix+node, node, sans...))
+	checked, err := policy.CheckNodeRequest(asked(policy.NodePrefix+node, node, sans...))
 	if err != nil {
 		return err
 	}
-	member, err := s.MemberNamed(node, []inventory.Instance{s.instance})
+	member, err := s.MemberNamed(node, []membership.Instance{s.instance})
 	if err != nil {
 		return err
 	}
-	_, err = s.GrantKubelet(member, filed, &s.facts)
+	_, err = s.GrantKubelet(member, checked, &s.facts)
 	return err
 }
 
@@ -173,10 +178,10 @@ func TestMembership(t *testing.T) {
 		"a VPC, for the tag": {func(s *scene) { s.VPCs, s.instance.Tags = []string{"vpc-1"}, nil }, ""},
 		"another VPC":        {func(s *scene) { s.VPCs = []string{"vpc-2"} }, refusal.NotInCluster},
 		"a tag of its own": {func(s *scene) {
-			s.ClusterTags, s.instance.Tags = []policy.Tag{parse[policy.Tag]("env=prod")}, map[string]string{"env": "prod"}
+			s.ClusterTags, s.instance.Tags = []membership.Tag{parse[membership.Tag]("env=prod")}, map[string]string{"env": "prod"}
 		}, ""},
 		"that tag's value": {func(s *scene) {
-			s.ClusterTags, s.instance.Tags = []policy.Tag{parse[policy.Tag]("env=prod")}, map[string]string{"env": "dev"}
+			s.ClusterTags, s.instance.Tags = []membership.Tag{parse[membership.Tag]("env=prod")}, map[string]string{"env": "dev"}
 		}, refusal.NotInCluster},
 		"another account":     {func(s *scene) { s.instance.Account = "999988887777" }, refusal.NotInCluster},
 		"denied by its ID":    {func(s *scene) { s.facts.Orders.Denied = []policy.Order{{Node: id}} }, refusal.NodeDenied},
@@ -193,18 +198,6 @@ func TestMembership(t *testing.T) {
 	}
 }
 
-func TestANameThatSeveralInstancesHaveHad(t *testing.T) {
-	s := newScene()
-	ended, twin := s.instance, s.instance
-	ended.ID, ended.State, twin.ID = "i-0000000000000000e", "terminated", "i-0000000000000000f"
-	expect.Equal(t, testpki.Must(s.MemberNamed(name, []inventory.Instance{ended, s.instance})).Instance().ID, id)
-	// Its successor may just not be visible yet.
-	_, err := s.MemberNamed(name, []inventory.Instance{ended})
-	expect.Equal(t, refusal.ReasonOf(err), refusal.InstanceNotVisible)
-	_, err = s.MemberNamed(name, []inventory.Instance{twin, s.instance})
-	expect.Error(t, err, "both", twin.ID, id)
-}
-
 func TestKeyProof(t *testing.T) {
 	const refused policy.KeyCheck = ""
 	launched := newScene().instance.Launched
@@ -212,7 +205,9 @@ func TestKeyProof(t *testing.T) {
 	holds := func(key policy.HeldKey) func(*scene) {
 		return func(s *scene) { s.evidence.Keys = []policy.HeldKey{key} }
 	}
-	node := func(n policy.Node) func(*scene) { return func(s *scene) { s.evidence.Nodes = []policy.Node{n} } }
+	node := func(n policy.NodeReadiness) func(*scene) {
+		return func(s *scene) { s.evidence.Nodes = []policy.NodeReadiness{n} }
+	}
 	waiver := func(who string, left time.Duration) func(*scene) {
 		return func(s *scene) { s.facts.Orders.Allowed = []policy.Order{{Node: who, Until: s.facts.Now.Add(left)}} }
 	}
@@ -221,9 +216,9 @@ func TestKeyProof(t *testing.T) {
 		want   policy.KeyCheck
 	}{
 		"no key":                            {func(*scene) {}, refused},
-		"a Node that is not Ready":          {node(policy.Node{Created: after}), policy.KeyNotNeeded},
-		"the Node of the name's last owner": {node(policy.Node{Created: before, ReadySince: before}), policy.KeyNotNeeded},
-		"that Node, taken over":             {node(policy.Node{Created: before, ReadySince: after}), refused},
+		"a Node that is not Ready":          {node(policy.NodeReadiness{Created: after}), policy.KeyNotNeeded},
+		"the Node of the name's last owner": {node(policy.NodeReadiness{Created: before, ReadySince: before}), policy.KeyNotNeeded},
+		"that Node, taken over":             {node(policy.NodeReadiness{Created: before, ReadySince: after}), refused},
 		"no API ever":                       {func(s *scene) { s.evidence.Nodes, s.evidence.NodesKnown = nil, false }, policy.KeySkipped},
 		"its client key":                    {holds(policy.HeldKey{Node: "ip-10-0-0-1", Client: true}), policy.KeyClient},
 		"another node's client key":         {holds(policy.HeldKey{Node: "ip-10-0-0-9", Client: true, DNSNames: []string{id}}), refused},
@@ -238,7 +233,7 @@ func TestKeyProof(t *testing.T) {
 	} {
 		t.Run(scenario, func(t *testing.T) {
 			s := newScene()
-			s.evidence.Nodes = []policy.Node{{Name: id, Created: after, ReadySince: after}}
+			s.evidence.Nodes = []policy.NodeReadiness{{Name: id, Created: after, ReadySince: after}}
 			tc.change(s)
 			got, err := s.issue("")
 			expect.Equal(t, got, tc.want)
@@ -262,35 +257,34 @@ func TestVirtualKubelet(t *testing.T) {
 		pod     *policy.Pod
 	}
 	onHost := func(s setUp) {
-		s.account.HostIP, s.pod.Host = true, new(testpki.Must(s.MemberNamed(name, []inventory.Instance{s.instance})))
+		s.account.HostIP, s.pod.Host = true, s.member()
 	}
 	for scenario, tc := range map[string]struct {
 		node, san string
 		change    func(setUp)
 		want      refusal.Reason
 	}{
-		"its pod's address":        {"vk", "100.64.0.5", func(setUp) {}, ""},
-		"its own name":             {"vk", "vk", func(setUp) {}, ""},
-		"another name":             {"vk", "db", func(setUp) {}, refusal.SANNotBacked},
-		"another pod's address":    {"vk", "100.64.0.6", func(setUp) {}, refusal.SANNotBacked},
-		"a forged pod address":     {"vk", "10.5.5.5", func(s setUp) { s.pod.IPs = addrs("10.5.5.5") }, refusal.SANNotBacked},
-		"a node's, in its range":   {"vk", "100.64.0.1", func(s setUp) { s.pod.IPs = addrs("100.64.0.1") }, refusal.NameReserved},
-		"an unlisted node name":    {"vk", "100.64.0.5", func(s setUp) { s.account.NodeNames = []string{"liqo-*"} }, refusal.RequesterMismatch},
-		"a real Node's name":       {"metal", "100.64.0.5", func(setUp) {}, refusal.NameReserved},
-		"a name that EC2 may give": {"ip-10-9-9-9", "100.64.0.5", func(setUp) {}, refusal.NameReserved},
-		"its host, by opt-in":      {"vk", "10.0.0.1", onHost, ""},
-		"its host, without":        {"vk", "10.0.0.1", func(s setUp) { onHost(s); s.account.HostIP = false }, refusal.SANNotBacked},
-		"a control-plane host":     {"vk", "10.0.0.1", func(s setUp) { onHost(s); s.pod.OnControlPlane = true }, refusal.NameReserved},
-		"an unlabelled one":        {"vk", "2001:db8::1", func(s setUp) { onHost(s); s.facts.APIServer.IPs = addrs("10.0.0.1") }, refusal.NameReserved},
+		"its pod's address":      {"vk", "100.64.0.5", func(setUp) {}, ""},
+		"its own name":           {"vk", "vk", func(setUp) {}, ""},
+		"another name":           {"vk", "db", func(setUp) {}, refusal.SANNotBacked},
+		"another pod's address":  {"vk", "100.64.0.6", func(setUp) {}, refusal.SANNotBacked},
+		"a forged pod address":   {"vk", "10.5.5.5", func(s setUp) { s.pod.IPs = addrs("10.5.5.5") }, refusal.SANNotBacked},
+		"a node's, in its range": {"vk", "100.64.0.1", func(s setUp) { s.pod.IPs = addrs("100.64.0.1") }, refusal.NameReserved},
+		"an unlisted node name":  {"vk", "100.64.0.5", func(s setUp) { s.account.NodeNames = []string{"liqo-*"} }, refusal.RequesterMismatch},
+		"a real Node's name":     {"metal", "100.64.0.5", func(setUp) {}, refusal.NameReserved},
+		"its host, by opt-in":    {"vk", "10.0.0.1", onHost, ""},
+		"its host, without":      {"vk", "10.0.0.1", func(s setUp) { onHost(s); s.account.HostIP = false }, refusal.SANNotBacked},
+		"a control-plane host":   {"vk", "10.0.0.1", func(s setUp) { onHost(s); s.pod.OnControlPlane = true }, refusal.NameReserved},
+		"an unlabelled one":      {"vk", "2001:db8::1", func(s setUp) { onHost(s); s.facts.APIServer.IPs = addrs("10.0.0.1") }, refusal.NameReserved},
 	} {
 		t.Run(scenario, func(t *testing.T) {
 			s := setUp{newScene(), &policy.VirtualKubelet{NodeNames: []string{"*"}, PodCIDRs: []netip.Prefix{netip.MustParsePrefix("100.64.0.0/16")}}, &policy.Pod{IPs: addrs("100.64.0.5")}}
-			s.NameTag = policy.NameTag{}
+			s.NameTag = membership.NameTag{}
 			tc.change(s)
 			nodes := realNodes{"metal": "100.64.0.1"}
-			filed, err := s.CheckVirtualFiling(s.account, filing("sa", tc.node, tc.san), nodes)
+			checked, err := policy.CheckVirtualRequest(s.account, asked("sa", tc.node, tc.san), nodes)
 			if err == nil {
-				_, err = s.GrantVirtual(s.account, s.pod, filed, nodes, &s.facts)
+				_, err = s.GrantVirtual(s.account, s.pod, checked, nodes, &s.facts)
 			}
 			expect.Equal(t, refusal.ReasonOf(err), tc.want)
 		})
@@ -306,28 +300,11 @@ func TestValidity(t *testing.T) {
 	} {
 		s := newScene()
 		s.Lifetime = tc.lifetime
-		_, request, err := policy.NewOwnRequest()
-		expect.OK(t, err)
+		request := testpki.Must(policy.ParseRequest(csrFor("")))
 		from, until := s.GrantAddon(s.Addons[0], request).Validity(now, now.Add(tc.caLeft))
 		expect.Equal(t, []time.Duration{now.Sub(from), until.Sub(now)}, []time.Duration{tc.backdate, tc.lasts})
 		expect.Equal(t, policy.IssuedAt(&x509.Certificate{NotBefore: from, NotAfter: until}), now)
 	}
-}
-
-func FuzzARN(f *testing.F) {
-	f.Add("arn:aws:sts::111122223333:assumed-role/node/" + id)
-	f.Add("arn:aws:sts::111122223333:assumed-role/evil/node/" + id)
-	f.Add("arn:aws:iam::111122223333:role/a/b/node")
-	rules := newScene().Policy
-	f.Fuzz(func(t *testing.T, arn string) {
-		if caller, err := rules.Admit(arn); err == nil && !strings.EqualFold(arn, "arn:aws:sts::111122223333:assumed-role/node/"+caller.InstanceID()) {
-			t.Fatalf("admitted %q", arn)
-		}
-		var role policy.Role
-		if role.UnmarshalText([]byte(arn)) == nil {
-			expect.Equal(t, parse[policy.Role](role.String()), role)
-		}
-	})
 }
 
 func FuzzRequest(f *testing.F) {
@@ -339,8 +316,8 @@ func FuzzRequest(f *testing.F) {
 			expect.Equal(t, refusal.ReasonOf(err) != "", true)
 			return
 		}
-		grant, _, err := s.GrantInstance(testpki.Must(s.MemberNamed(name, []inventory.Instance{s.instance})), request, &s.evidence, &s.facts)
-		if err == nil && !slices.Contains(s.NodeNames(&s.instance), grant.Node()) {
+		grant, _, err := s.GrantAgent(testpki.Must(s.MemberNamed(name, []membership.Instance{s.instance})), request, &s.evidence, &s.facts)
+		if err == nil && !slices.Contains(s.member().NodeNames(), grant.Node()) {
 			t.Fatalf("granted %q", grant.Node())
 		}
 	})

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
@@ -70,26 +71,12 @@ func NewCSR(key crypto.Signer, node string, names Names) ([]byte, error) {
 	return x509.CreateCertificateRequest(rand.Reader, template, key)
 }
 
-// NewOwnRequest returns a new key, and a request for a certificate that the server keeps itself.
-func NewOwnRequest() (crypto.Signer, Request, error) {
-	key, err := pkiutil.GenerateKey()
-	if err != nil {
-		return nil, Request{}, err
-	}
-	csr, err := NewCSR(key, "", Names{})
-	if err != nil {
-		return nil, Request{}, err
-	}
-	request, err := ParseRequest(csr)
-	return key, request, err
-}
-
 func nodeOf(subject pkix.Name) (string, error) {
 	node, isNode := strings.CutPrefix(subject.CommonName, NodePrefix)
 	if (subject.CommonName != "" && !isNode) || slices.ContainsFunc(subject.Organization, func(o string) bool { return o != NodeGroup }) {
 		return "", refusal.New(refusal.RequesterMismatch, "the CSR's subject is %q, not O=%s, CN=%sNAME", subject, NodeGroup, NodePrefix)
 	}
-	if isNode && !ValidName(node) {
+	if isNode && !machine.ValidName(node) {
 		return "", refusal.New(refusal.NodeNameNotBacked, "the node name %q is not a lower-case DNS name", node)
 	}
 	return node, nil

@@ -5,6 +5,7 @@ import (
 	"path"
 	"slices"
 
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 )
 
@@ -31,40 +32,40 @@ type Pod struct {
 	Name string
 	// IPs is empty on the host network.
 	IPs []netip.Addr
-	// Host is the hosting node's instance. It is set only if the account has the opt-in, and the pod listens on its host.
-	Host           *Member
+	// Host is the hosting node's machine. It is set only if the account has the opt-in, and the pod listens on its host.
+	Host           *machine.Machine
 	OnControlPlane bool
 }
 
 // RealNodes answers for the Nodes that are machines.
 type RealNodes interface {
-	// IsReal reports whether such a Node has the name.
+	// IsReal reports whether such a Node has the name, or could have it one day.
 	IsReal(name string) bool
 	// DialledAt returns such a Node that verifiers reach at addr.
 	DialledAt(addr netip.Addr) (name string, ok bool)
 }
 
-// CheckVirtualFiling checks that a virtual kubelet asks for a node name that it may claim.
-func (p *Policy) CheckVirtualFiling(v *VirtualKubelet, f *Filing, nodes RealNodes) (FiledRequest, error) {
-	r, err := checkFiling(f)
+// CheckVirtualRequest checks that a virtual kubelet asks for a node name that it may claim.
+func CheckVirtualRequest(v *VirtualKubelet, f *APIRequest, nodes RealNodes) (CheckedRequest, error) {
+	r, err := checkAPIRequest(f)
 	if err != nil {
-		return FiledRequest{}, err
+		return CheckedRequest{}, err
 	}
 	claimable := func(pattern string) bool {
 		matched, err := path.Match(pattern, r.node)
 		return err == nil && matched
 	}
 	if !slices.ContainsFunc(v.NodeNames, claimable) {
-		return FiledRequest{}, refusal.New(refusal.RequesterMismatch, "%s may not claim the node name %q", v.ServiceAccount, r.node)
+		return CheckedRequest{}, refusal.New(refusal.RequesterMismatch, "%s may not claim the node name %q", v.ServiceAccount, r.node)
 	}
-	if len(p.Queries(r.node)) > 0 || nodes.IsReal(r.node) {
-		return FiledRequest{}, refusal.New(refusal.NameReserved, "%q is, or could be, a real node's name", r.node)
+	if nodes.IsReal(r.node) {
+		return CheckedRequest{}, refusal.New(refusal.NameReserved, "%q is, or could be, a real node's name", r.node)
 	}
 	return r, nil
 }
 
 // GrantVirtual decides a virtual kubelet's request.
-func (p *Policy) GrantVirtual(v *VirtualKubelet, pod *Pod, r FiledRequest, nodes RealNodes, facts *Facts) (Grant, error) {
+func (p *Policy) GrantVirtual(v *VirtualKubelet, pod *Pod, r CheckedRequest, nodes RealNodes, facts *Facts) (Grant, error) {
 	if err := facts.Orders.CheckDenied([]string{r.node}); err != nil {
 		return Grant{}, err
 	}
@@ -83,8 +84,8 @@ func (p *Policy) GrantVirtual(v *VirtualKubelet, pod *Pod, r FiledRequest, nodes
 }
 
 func checkPodAddress(v *VirtualKubelet, pod *Pod, addr netip.Addr, nodes RealNodes, facts *Facts) error {
-	if v.HostIP && pod.Host != nil && slices.Contains(pod.Host.instance.Primary, addr) {
-		if pod.OnControlPlane || hostsAPIServer(pod.Host.instance.Primary, facts) {
+	if v.HostIP && pod.Host != nil && slices.Contains(pod.Host.Primary, addr) {
+		if pod.OnControlPlane || hostsAPIServer(pod.Host.Primary, facts) {
 			return refusal.New(refusal.NameReserved, "the address %s is a control-plane node's", addr)
 		}
 		return nil

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 )
 
@@ -23,24 +24,24 @@ func TestOnlyTheListedServiceAccountIsAVirtualKubelet(t *testing.T) {
 func TestAVirtualKubeletIsBoundByTheRulesForEveryNode(t *testing.T) {
 	for what, tc := range map[string]struct {
 		node, san string
-		change    func(*scene, *policy.Filing)
+		change    func(*scene, *policy.APIRequest)
 		want      refusal.Reason
 	}{
-		"its pod's address":            {"vk", "100.64.0.5", func(*scene, *policy.Filing) {}, ""},
-		"client auth":                  {"vk", "100.64.0.5", func(_ *scene, f *policy.Filing) { f.Usages = []string{"client auth"} }, refusal.UsageNotAllowed},
-		"no subject":                   {"", "100.64.0.5", func(*scene, *policy.Filing) {}, refusal.RequesterMismatch},
-		"a denied name":                {"vk", "100.64.0.5", func(s *scene, _ *policy.Filing) { s.facts.Orders.Denied = []policy.Order{{Node: "vk"}} }, refusal.NodeDenied},
-		"a Service's name":             {"kubernetes", "kubernetes", func(*scene, *policy.Filing) {}, refusal.NameReserved},
-		"the API server's address":     {"vk", "100.64.0.5", func(s *scene, _ *policy.Filing) { s.facts.APIServer.IPs = addrs("100.64.0.5") }, refusal.NameReserved},
-		"its host's secondary address": {"vk", "10.0.0.2", func(*scene, *policy.Filing) {}, refusal.SANNotBacked},
+		"its pod's address":            {"vk", "100.64.0.5", func(*scene, *policy.APIRequest) {}, ""},
+		"client auth":                  {"vk", "100.64.0.5", func(_ *scene, f *policy.APIRequest) { f.Usages = []string{"client auth"} }, refusal.UsageNotAllowed},
+		"no subject":                   {"", "100.64.0.5", func(*scene, *policy.APIRequest) {}, refusal.RequesterMismatch},
+		"a denied name":                {"vk", "100.64.0.5", func(s *scene, _ *policy.APIRequest) { s.facts.Orders.Denied = []policy.Order{{Node: "vk"}} }, refusal.NodeDenied},
+		"a Service's name":             {"kubernetes", "kubernetes", func(*scene, *policy.APIRequest) {}, refusal.NameReserved},
+		"the API server's address":     {"vk", "100.64.0.5", func(s *scene, _ *policy.APIRequest) { s.facts.APIServer.IPs = addrs("100.64.0.5") }, refusal.NameReserved},
+		"its host's secondary address": {"vk", "10.0.0.2", func(*scene, *policy.APIRequest) {}, refusal.SANNotBacked},
 	} {
-		s, f := newScene(), filing("sa", tc.node, tc.san)
-		s.NameTag = policy.NameTag{}
+		s, f := newScene(), asked("sa", tc.node, tc.san)
+		s.NameTag = membership.NameTag{}
 		tc.change(s, f)
 		account := &policy.VirtualKubelet{NodeNames: []string{"*"}, HostIP: true, PodCIDRs: []netip.Prefix{netip.MustParsePrefix("100.64.0.0/16")}}
-		filed, err := s.CheckVirtualFiling(account, f, realNodes{})
+		checked, err := policy.CheckVirtualRequest(account, f, realNodes{})
 		if err == nil {
-			_, err = s.GrantVirtual(account, &policy.Pod{IPs: addrs("100.64.0.5"), Host: new(s.member())}, filed, realNodes{}, &s.facts)
+			_, err = s.GrantVirtual(account, &policy.Pod{IPs: addrs("100.64.0.5"), Host: s.member()}, checked, realNodes{}, &s.facts)
 		}
 		wantReason(t, what, err, tc.want)
 	}

@@ -1,3 +1,5 @@
+// Package proof is how a node shows that it holds a key, and how old a signature of a node's may be.
+// Old agents keep signing these bytes, so they must never change. A provider's identity proof lives with that provider.
 package proof
 
 import (
@@ -11,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -47,7 +50,7 @@ func SignKey(chain []*x509.Certificate, key crypto.Signer, purpose Purpose, clus
 	if err != nil {
 		return nil, fmt.Errorf("signing the key proof: %w", err)
 	}
-	return &pb.KeyProof{Chain: EncodeChain(chain[:min(len(chain), maxChain)]), Signature: signature}, nil
+	return &pb.KeyProof{Chain: rpc.EncodeChain(chain[:min(len(chain), maxChain)]), Signature: signature}, nil
 }
 
 // VerifyKey returns the chain whose leaf's key signed payload. Whether to trust that chain is for the caller to decide.
@@ -55,7 +58,7 @@ func VerifyKey(p *pb.KeyProof, purpose Purpose, cluster string, payload []byte) 
 	if len(p.GetChain()) > maxChain {
 		return nil, fmt.Errorf("the chain has more than %d certificates", maxChain)
 	}
-	chain, err := ParseChain(p.GetChain())
+	chain, err := rpc.ParseChain(p.GetChain())
 	if err != nil {
 		return nil, err
 	}
@@ -75,28 +78,4 @@ func VerifyKey(p *pb.KeyProof, purpose Purpose, cluster string, payload []byte) 
 		return nil, errors.New("the signature is not by the certificate's key, or is for another cluster name")
 	}
 	return chain, nil
-}
-
-// EncodeChain returns certificates as messages carry them.
-func EncodeChain(certs []*x509.Certificate) [][]byte {
-	ders := make([][]byte, len(certs))
-	for i, cert := range certs {
-		ders[i] = cert.Raw
-	}
-	return ders
-}
-
-// ParseChain reverses EncodeChain. It returns at least one certificate.
-func ParseChain(ders [][]byte) ([]*x509.Certificate, error) {
-	if len(ders) == 0 {
-		return nil, errors.New("there is no certificate")
-	}
-	certs := make([]*x509.Certificate, len(ders))
-	for i, der := range ders {
-		var err error
-		if certs[i], err = x509.ParseCertificate(der); err != nil {
-			return nil, fmt.Errorf("certificate %d: %w", i+1, err)
-		}
-	}
-	return certs, nil
 }

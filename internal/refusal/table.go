@@ -2,8 +2,6 @@ package refusal
 
 import (
 	"time"
-
-	"google.golang.org/grpc/codes"
 )
 
 // A Reason is the stable name of one kind of refusal.
@@ -49,10 +47,24 @@ const (
 	KeysetUnavailable Reason = "KEYSET_UNAVAILABLE"
 )
 
+// A Code is the name of the gRPC status code that a refusal is sent with.
+type Code string
+
+const (
+	aborted            Code = "Aborted"
+	failedPrecondition Code = "FailedPrecondition"
+	internal           Code = "Internal"
+	invalidArgument    Code = "InvalidArgument"
+	permissionDenied   Code = "PermissionDenied"
+	resourceExhausted  Code = "ResourceExhausted"
+	unauthenticated    Code = "Unauthenticated"
+	unavailable        Code = "Unavailable"
+)
+
 // An Entry says how one reason reaches a caller.
 type Entry struct {
 	Reason Reason
-	Code   codes.Code
+	Code   Code
 	// Retry is how long to wait first. Zero means that waiting does not help.
 	Retry time.Duration
 	// Advice is the sentence that says what to do.
@@ -63,41 +75,41 @@ type Entry struct {
 func Table() []Entry {
 	const s = time.Second
 	return []Entry{
-		{RateLimited, codes.ResourceExhausted, s, "Wait. If many nodes share one address, raise limits.perSourceRate."},
-		{Overloaded, codes.ResourceExhausted, 2 * s, "Wait; the server is pacing itself to stay inside AWS's quotas."},
-		{BadRequest, codes.InvalidArgument, 0, "Correct the request."},
-		{ClockSkew, codes.Unauthenticated, 5 * s, "Synchronise the clocks of the node and the server."},
-		{BadCSR, codes.InvalidArgument, 0, "Send a PKCS#10 request that is signed by its own key."},
-		{WeakKey, codes.InvalidArgument, 0, "Use a P-256 key, or RSA of 2048 bits or more."},
-		{UsageNotAllowed, codes.PermissionDenied, 0, "Ask for a TLS server certificate only."},
-		{STSHostNotAllowed, codes.PermissionDenied, 0, "Sign for the STS endpoint of the cluster's region, or list the host in sts.extraHosts."},
-		{ProofRejected, codes.Unauthenticated, 0, "The likely causes are a --cluster-name that differs from the server's, and bad AWS credentials."},
-		{CredentialsExpired, codes.Unauthenticated, 5 * s, "Refresh the node's AWS credentials."},
-		{STSUnavailable, codes.Unavailable, s, "Wait. If it lasts, check the server's route to STS; its log has the cause."},
-		{RoleNotAllowed, codes.PermissionDenied, 0, "Give the instance a node role, or add its role to the server's --node-role."},
-		{NotAnInstance, codes.PermissionDenied, 0, "Use the credentials that EC2 gives the instance through its instance profile."},
-		{EC2Unavailable, codes.Unavailable, 2 * s, "Wait. If it lasts, check that the server may call ec2:DescribeInstances; its log has the cause."},
-		{InstanceNotVisible, codes.Unavailable, 2 * s, "Wait; EC2 can take minutes to show a new instance. If it lasts, check that the server runs in the instance's account and region."},
-		{InstanceNotRunning, codes.PermissionDenied, 0, "Only pending and running instances get certificates."},
-		{NotInCluster, codes.PermissionDenied, 0, "Tag the instance for the cluster in its launch template, or change policy.clusterTags or policy.vpcs."},
-		{SourceMismatch, codes.PermissionDenied, 0, "Connect from the instance itself. Behind NAT, or a load balancer that hides the source, set policy.sourceAddress to ignore."},
-		{NodeDenied, codes.PermissionDenied, 0, "An operator can undo this with `kubelet-ca nodes allow`."},
-		{ClusterUnavailable, codes.Unavailable, 2 * s, "Wait. If it lasts, check the server's kubeconfig and RBAC; its log has the cause."},
-		{KeyProofRequired, codes.FailedPrecondition, 10 * s, "Run the agent as root, so that it can read the kubelet's keys. If they are lost, an operator can run `kubelet-ca nodes allow NODE --for 1h`."},
-		{RequesterMismatch, codes.PermissionDenied, 0, "A requester may ask only for its own node name."},
-		{NodeNameNotBacked, codes.PermissionDenied, 0, "Name the node as EC2 does, or add its domain to policy.nodeDomains, or use policy.nameTag."},
-		{SANNotBacked, codes.PermissionDenied, 0, "Ask only for the node's own names and addresses; a kubelet's come from its Node's status.addresses."},
-		{NameReserved, codes.PermissionDenied, 0, "No node gets this name or address. Rename or readdress the node."},
-		{PodNotLive, codes.PermissionDenied, 0, "File the request with the projected token of the running virtual kubelet's pod."},
-		{SignerUnavailable, codes.Unavailable, 2 * s, "An operator should run `kubelet-ca ca status`."},
-		{AuditUnavailable, codes.Unavailable, 2 * s, "An operator should free space for the server's audit log; issuance then resumes by itself."},
-		{Internal, codes.Internal, 5 * s, "The server's log has the cause, under the request ID."},
+		{RateLimited, resourceExhausted, s, "Wait. If many nodes share one address, raise limits.perSourceRate."},
+		{Overloaded, resourceExhausted, 2 * s, "Wait; the server is pacing itself to stay inside AWS's quotas."},
+		{BadRequest, invalidArgument, 0, "Correct the request."},
+		{ClockSkew, unauthenticated, 5 * s, "Synchronise the clocks of the node and the server."},
+		{BadCSR, invalidArgument, 0, "Send a PKCS#10 request that is signed by its own key."},
+		{WeakKey, invalidArgument, 0, "Use a P-256 key, or RSA of 2048 bits or more."},
+		{UsageNotAllowed, permissionDenied, 0, "Ask for a TLS server certificate only."},
+		{STSHostNotAllowed, permissionDenied, 0, "Sign for the STS endpoint of the cluster's region, or list the host in sts.extraHosts."},
+		{ProofRejected, unauthenticated, 0, "The likely causes are a --cluster-name that differs from the server's, and bad AWS credentials."},
+		{CredentialsExpired, unauthenticated, 5 * s, "Refresh the node's AWS credentials."},
+		{STSUnavailable, unavailable, s, "Wait. If it lasts, check the server's route to STS; its log has the cause."},
+		{RoleNotAllowed, permissionDenied, 0, "Give the instance a node role, or add its role to the server's --node-role."},
+		{NotAnInstance, permissionDenied, 0, "Use the credentials that EC2 gives the instance through its instance profile."},
+		{EC2Unavailable, unavailable, 2 * s, "Wait. If it lasts, check that the server may call ec2:DescribeInstances; its log has the cause."},
+		{InstanceNotVisible, unavailable, 2 * s, "Wait; EC2 can take minutes to show a new instance. If it lasts, check that the server runs in the instance's account and region."},
+		{InstanceNotRunning, permissionDenied, 0, "Only pending and running instances get certificates."},
+		{NotInCluster, permissionDenied, 0, "Tag the instance for the cluster in its launch template, or change policy.clusterTags or policy.vpcs."},
+		{SourceMismatch, permissionDenied, 0, "Connect from the instance itself. Behind NAT, or a load balancer that hides the source, set policy.sourceAddress to ignore."},
+		{NodeDenied, permissionDenied, 0, "An operator can undo this with `kubelet-ca nodes allow`."},
+		{ClusterUnavailable, unavailable, 2 * s, "Wait. If it lasts, check the server's kubeconfig and RBAC; its log has the cause."},
+		{KeyProofRequired, failedPrecondition, 10 * s, "Run the agent as root, so that it can read the kubelet's keys. If they are lost, an operator can run `kubelet-ca nodes allow NODE --for 1h`."},
+		{RequesterMismatch, permissionDenied, 0, "A requester may ask only for its own node name."},
+		{NodeNameNotBacked, permissionDenied, 0, "Name the node as EC2 does, or add its domain to policy.nodeDomains, or use policy.nameTag."},
+		{SANNotBacked, permissionDenied, 0, "Ask only for the node's own names and addresses; a kubelet's come from its Node's status.addresses."},
+		{NameReserved, permissionDenied, 0, "No node gets this name or address. Rename or readdress the node."},
+		{PodNotLive, permissionDenied, 0, "File the request with the projected token of the running virtual kubelet's pod."},
+		{SignerUnavailable, unavailable, 2 * s, "An operator should run `kubelet-ca ca status`."},
+		{AuditUnavailable, unavailable, 2 * s, "An operator should free space for the server's audit log; issuance then resumes by itself."},
+		{Internal, internal, 5 * s, "The server's log has the cause, under the request ID."},
 
-		{Unauthenticated, codes.Unauthenticated, 0, "Use the admin socket, or a kubeconfig that the cluster accepts."},
-		{NotAdmin, codes.PermissionDenied, 0, "Ask for the ClusterRole kubelet-ca-viewer or kubelet-ca-admin. A node is never an admin."},
-		{StepNotPossible, codes.FailedPrecondition, 0, "`kubelet-ca ca status` shows the state and the next step."},
-		{GateClosed, codes.FailedPrecondition, 0, "Clear what is listed, or accept the damage with --force."},
-		{KeysetConflict, codes.Aborted, 0, "Look at `kubelet-ca ca status`, and run the command again if it still applies."},
-		{KeysetUnavailable, codes.Unavailable, 2 * s, "Repair the keyset's store; docs/runbooks.md has the steps."},
+		{Unauthenticated, unauthenticated, 0, "Use the admin socket, or a kubeconfig that the cluster accepts."},
+		{NotAdmin, permissionDenied, 0, "Ask for the ClusterRole kubelet-ca-viewer or kubelet-ca-admin. A node is never an admin."},
+		{StepNotPossible, failedPrecondition, 0, "`kubelet-ca ca status` shows the state and the next step."},
+		{GateClosed, failedPrecondition, 0, "Clear what is listed, or accept the damage with --force."},
+		{KeysetConflict, aborted, 0, "Look at `kubelet-ca ca status`, and run the command again if it still applies."},
+		{KeysetUnavailable, unavailable, 2 * s, "Repair the keyset's store; docs/runbooks.md has the steps."},
 	}
 }

@@ -1,29 +1,12 @@
-// Package text handles text that others wrote: files as editors save them, and
-// names on their way to a terminal.
+// Package text turns names, counts and times into text for people. Whoever wrote a name, it stays plain text in a terminal or a log.
 package text
 
 import (
-	"bytes"
 	"strconv"
 	"strings"
 	"unicode"
 	"unicode/utf8"
-
-	xunicode "golang.org/x/text/encoding/unicode"
 )
-
-// Normalize returns a text file as UTF-8 with LF line ends and no byte order mark.
-func Normalize(data []byte) []byte {
-	if bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff")) {
-		if decoded, err := xunicode.UTF16(xunicode.BigEndian, xunicode.ExpectBOM).NewDecoder().Bytes(data); err == nil {
-			data = decoded
-		}
-	}
-	// Files joined with cat carry their marks into the middle.
-	data = bytes.ReplaceAll(data, []byte("\ufeff"), nil)
-	data = bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
-	return bytes.ReplaceAll(data, []byte("\r"), []byte("\n"))
-}
 
 // Printable escapes all that a terminal would act on rather than show: control
 // characters, line breaks, direction overrides and invalid UTF-8.

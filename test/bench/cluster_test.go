@@ -18,7 +18,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
@@ -31,7 +31,7 @@ func (t *table) onACluster() {
 	t.csrs(c, fleet)
 
 	nodes := fleet.Launch(stormSize)
-	each(t, nodes, func(node *lab.Node) error {
+	each(t, nodes, func(node *lab.Applicant) error {
 		_, err := c.Client.CoreV1().Nodes().Create(t.Ctx(), nodeObject(node), metav1.CreateOptions{})
 		return err
 	})
@@ -46,7 +46,7 @@ func (t *table) onACluster() {
 	t.nodesList(nodes)
 }
 
-func each(t *table, nodes []*lab.Node, work func(*lab.Node) error) {
+func each(t *table, nodes []*lab.Applicant, work func(*lab.Applicant) error) {
 	var group errgroup.Group
 	group.SetLimit(16)
 	for _, node := range nodes {
@@ -56,7 +56,7 @@ func each(t *table, nodes []*lab.Node, work func(*lab.Node) error) {
 }
 
 // nodeObject is about 10 KB, as a real one is with its list of images.
-func nodeObject(node *lab.Node) *corev1.Node {
+func nodeObject(node *lab.Applicant) *corev1.Node {
 	object := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node.PrivateDNSName, Labels: map[string]string{}}}
 	object.Spec.ProviderID = "aws:///us-west-2a/" + node.ID
 	object.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: node.IP}, {Type: corev1.NodeHostName, Address: node.PrivateDNSName}}
@@ -73,7 +73,7 @@ func (t *table) csrs(c *lab.Cluster, fleet *lab.Fleet) {
 	// Each signer finds a thousand requests waiting. The clock runs from the first answer to the last, which leaves its start out.
 	rate := func(approved bool, start func() *lab.Process) float64 {
 		nodes := fleet.Launch(1000)
-		each(t, nodes, func(node *lab.Node) error {
+		each(t, nodes, func(node *lab.Applicant) error {
 			request := lab.NewCSR(node.Key, node.PrivateDNSName, node.PrivateDNSName, node.IP)
 			request, err := c.AsNode(node.PrivateDNSName).CertificatesV1().CertificateSigningRequests().Create(t.Ctx(), request, metav1.CreateOptions{})
 			if err == nil && approved {
@@ -125,7 +125,7 @@ func (t *table) csrs(c *lab.Cluster, fleet *lab.Fleet) {
 		fmt.Sprintf("%s (%s)", times(ours/byDefault), times(ours/lifted)), ">= 5x the default", ours/byDefault >= 5)
 }
 
-func (t *table) nodesList(nodes []*lab.Node) {
+func (t *table) nodesList(nodes []*lab.Applicant) {
 	for i, node := range nodes {
 		listener := testpki.Must(new(net.ListenConfig).Listen(t.Ctx(), "tcp", node.IP+":10250"))
 		t.T.Cleanup(func() { _ = listener.Close() })

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
 
@@ -22,7 +22,7 @@ func rsaCA() testpki.Pair {
 
 // A run is one server's answer to one arrival of nodes.
 type run struct {
-	nodes    []*lab.Node
+	nodes    []*lab.Applicant
 	took     time.Duration
 	cpu      time.Duration // for each certificate
 	peakMB   float64
@@ -62,7 +62,7 @@ func (t *table) storms() {
 
 	// The baseline may have the account's whole quota. Its steady rate is that of its second half, after any burst.
 	baseline := t.enrol(testpki.CA("kubernetes"), 250, 0, "KUBELET_CA_LIMITS_EC2_BATCH=1", "KUBELET_CA_LIMITS_EC2_RATE=20").nodes
-	slices.SortFunc(baseline, func(a, b *lab.Node) int { return a.Done.Compare(b.Done) })
+	slices.SortFunc(baseline, func(a, b *lab.Applicant) int { return a.Done.Compare(b.Done) })
 	half := baseline[len(baseline)/2:]
 	steady, rate := float64(len(half)-1)/half[len(half)-1].Done.Sub(half[0].Done).Seconds(), stormSize/storm.took.Seconds()
 	t.add("That P-256 storm's rate", fmt.Sprintf("%.0f/s", rate), fmt.Sprintf("%.1f/s, one EC2 call a node", steady), times(rate/steady), ">= 20x", rate/steady >= 20)
@@ -79,7 +79,7 @@ func (t *table) loneNode() {
 	var took []time.Duration
 	for _, node := range nodes {
 		time.Sleep(200 * time.Millisecond) // so that the server is idle
-		took = append(took, fleet.EnrolAll([]*lab.Node{node}, 0, server.Address))
+		took = append(took, fleet.EnrolAll([]*lab.Applicant{node}, 0, server.Address))
 	}
 	fleet.Check(nodes, t.Read(server.StateDir+"/audit.jsonl"))
 	slices.Sort(took)

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 	"github.com/kubeletca/kubelet-ca/test/released"

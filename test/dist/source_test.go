@@ -20,7 +20,7 @@ func TestGoInstall(t *testing.T) {
 func TestWhatIsNotLinked(t *testing.T) {
 	t.Parallel()
 	const (
-		simulator = "github.com/kubeletca/kubelet-ca/internal/awssim"
+		simulator = "github.com/kubeletca/kubelet-ca/internal/sim/awssim"
 		cfssl     = "github.com/cloudflare/cfssl"
 		ec2       = "github.com/aws/aws-sdk-go-v2/service/ec2"
 		clientset = "k8s.io/client-go/kubernetes"

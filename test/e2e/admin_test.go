@@ -19,9 +19,10 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/test/lab"
@@ -138,7 +139,7 @@ func checkAccess(c *lab.Cluster) {
 		{name: "a viewer", token: c.Token("viewer"), want: refusal.NotAdmin},
 	} {
 		config := clientTLS(c, caller.cert)
-		config.ServerName = proof.ServerName
+		config.ServerName = policy.ServerName
 		conn, err := grpc.NewClient(lab.ServerAddress(1), grpc.WithTransportCredentials(credentials.NewTLS(config)))
 		c.Must(err)
 		ctx := c.Ctx()
@@ -147,7 +148,7 @@ func checkAccess(c *lab.Cluster) {
 		}
 		for _, method := range pb.AdminService_ServiceDesc.Methods {
 			err := conn.Invoke(ctx, "/"+pb.AdminService_ServiceDesc.ServiceName+"/"+method.MethodName, &emptypb.Empty{}, &emptypb.Empty{})
-			if got, _ := refusal.FromStatus(err); caller.name == "a viewer" && method.MethodName == "GetStatus" {
+			if got, _ := rpc.RefusalIn(err); caller.name == "a viewer" && method.MethodName == "GetStatus" {
 				c.Must(err)
 			} else if got.Reason != caller.want {
 				c.T.Errorf("%s on %s: %v, want %s", caller.name, method.MethodName, err, caller.want)

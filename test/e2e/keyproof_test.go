@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
 

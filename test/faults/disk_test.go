@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
 

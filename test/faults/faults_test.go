@@ -14,9 +14,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
 
@@ -91,10 +91,10 @@ func TestFaults(t *testing.T) {
 		var load sync.WaitGroup
 		kubelets := make([]*churningKubelet, 10)
 		for i, node := range fleet.Launch(len(kubelets)) {
-			kubelets[i] = &churningKubelet{Cluster: c, Node: node, index: i, random: rand.New(rand.NewPCG(seed, uint64(2+i)))}
+			kubelets[i] = &churningKubelet{Cluster: c, Applicant: node, index: i, random: rand.New(rand.NewPCG(seed, uint64(2+i)))}
 			load.Go(func() { kubelets[i].run(&over) })
 		}
-		var honest, impostors []*lab.Node
+		var honest, impostors []*lab.Applicant
 		load.Go(func() { honest, impostors = arrive(fleet, rand.New(rand.NewPCG(seed, 1)), &over, &load) })
 
 		for range setting("FAULT_ROUNDS", 1) {
@@ -127,7 +127,7 @@ func TestFaults(t *testing.T) {
 }
 
 // arrive launches twenty nodes a second until over. A tenth appear late in EC2, and a tenth are impostors.
-func arrive(fleet *lab.Fleet, random *rand.Rand, over *atomic.Bool, load *sync.WaitGroup) (honest, impostors []*lab.Node) {
+func arrive(fleet *lab.Fleet, random *rand.Rand, over *atomic.Bool, load *sync.WaitGroup) (honest, impostors []*lab.Applicant) {
 	for tick := time.Tick(50 * time.Millisecond); !over.Load(); <-tick {
 		node, reason := fleet.Launch(1)[0], ""
 		switch draw := random.IntN(40); draw {

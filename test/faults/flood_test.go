@@ -20,10 +20,10 @@ import (
 	"golang.org/x/net/http2/hpack"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/proof"
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
@@ -78,11 +78,11 @@ func (f *flood) slow(ctx context.Context, source string) {
 	}
 	defer func() { _ = raw.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = raw.Close() })()
-	conn := tls.Client(raw, &tls.Config{RootCAs: pkiutil.NewPool(f.CA), ServerName: proof.ServerName, NextProtos: []string{"h2"}, MinVersion: tls.VersionTLS13})
+	conn := tls.Client(raw, &tls.Config{RootCAs: pkiutil.NewPool(f.CA), ServerName: policy.ServerName, NextProtos: []string{"h2"}, MinVersion: tls.VersionTLS13})
 	var headers bytes.Buffer
 	encoder := hpack.NewEncoder(&headers)
 	for _, field := range [][2]string{
-		{":method", "POST"}, {":scheme", "https"}, {":path", "/kubeletca.v1.NodeService/Issue"}, {":authority", proof.ServerName}, {"content-type", "application/grpc"},
+		{":method", "POST"}, {":scheme", "https"}, {":path", "/kubeletca.v1.NodeService/Issue"}, {":authority", policy.ServerName}, {"content-type", "application/grpc"},
 	} {
 		_ = encoder.WriteField(hpack.HeaderField{Name: field[0], Value: field[1]})
 	}

@@ -13,9 +13,9 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
@@ -23,7 +23,7 @@ import (
 // A churningKubelet files a request each time its pod address changes, and EC2 shows each change late.
 type churningKubelet struct {
 	*lab.Cluster
-	*lab.Node
+	*lab.Applicant
 	index  int
 	random *rand.Rand
 	// asked has each request's addresses, by its name. last is the one that the kubelet still waits for.

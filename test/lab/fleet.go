@@ -15,9 +15,9 @@ import (
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/client"
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
@@ -36,8 +36,8 @@ func (h *Host) NewFleet(aws *sandbox.AWS, ca *x509.Certificate) *Fleet {
 	return &Fleet{Host: h, AWS: aws, CA: ca}
 }
 
-// A Node is one of a fleet, and how its request ended.
-type Node struct {
+// An Applicant is one node of a fleet, and how its request ended.
+type Applicant struct {
 	awssim.Instance
 	IP          string
 	Credentials awssim.Credentials
@@ -51,19 +51,19 @@ type Node struct {
 }
 
 // Launch adds n instances to EC2, and makes their keys.
-func (f *Fleet) Launch(n int) []*Node {
-	nodes := make([]*Node, n)
+func (f *Fleet) Launch(n int) []*Applicant {
+	nodes := make([]*Applicant, n)
 	for i := range nodes {
 		f.launched++
 		ip := netip.AddrFrom4([4]byte{10, byte(1 + f.launched/62500), byte(f.launched / 250 % 250), byte(1 + f.launched%250)}).String()
-		nodes[i] = &Node{Instance: Instance(f.AWS, fmt.Sprintf("i-f%016x", f.launched), ip), IP: ip, Key: testpki.Key()}
+		nodes[i] = &Applicant{Instance: Instance(f.AWS, fmt.Sprintf("i-f%016x", f.launched), ip), IP: ip, Key: testpki.Key()}
 		nodes[i].Credentials = f.AWS.Put(nodes[i].Instance)
 	}
 	return nodes
 }
 
 // Enrol has one node ask for its certificate, for as long as an agent's bootstrap would and then some.
-func (f *Fleet) Enrol(node *Node, servers ...string) {
+func (f *Fleet) Enrol(node *Applicant, servers ...string) {
 	ctx, cancel := context.WithTimeout(f.Ctx(), 5*time.Minute)
 	defer cancel()
 	cert, err := testpki.Must(client.New(client.Config{
@@ -76,7 +76,7 @@ func (f *Fleet) Enrol(node *Node, servers ...string) {
 }
 
 // EnrolAll starts one node each interval, or all at once for 0, and returns the time to the last answer.
-func (f *Fleet) EnrolAll(nodes []*Node, interval time.Duration, servers ...string) time.Duration {
+func (f *Fleet) EnrolAll(nodes []*Applicant, interval time.Duration, servers ...string) time.Duration {
 	var running sync.WaitGroup
 	started := time.Now()
 	for i, node := range nodes {
@@ -88,7 +88,7 @@ func (f *Fleet) EnrolAll(nodes []*Node, interval time.Duration, servers ...strin
 }
 
 // Check fails the test unless each node holds exactly its own certificate, and auditLog records it.
-func (f *Fleet) Check(nodes []*Node, auditLog string) {
+func (f *Fleet) Check(nodes []*Applicant, auditLog string) {
 	f.T.Helper()
 	var leaves []*x509.Certificate
 	for _, node := range nodes {

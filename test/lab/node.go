@@ -10,8 +10,8 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeletca/kubelet-ca/internal/fleet"
-	"github.com/kubeletca/kubelet-ca/internal/probe"
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 )
 
 // KubeletConfig is the kubelet's config file.

@@ -22,8 +22,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeletca/kubelet-ca/internal/replica"
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
 )
 
 // NodeRole is the role of the lab's instances, with a path that STS drops.

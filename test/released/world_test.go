@@ -13,11 +13,11 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 
 	"github.com/kubeletca/kubelet-ca/client/agent"
-	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/sandbox"
-	"github.com/kubeletca/kubelet-ca/internal/testbed"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 const (
@@ -31,15 +31,15 @@ const (
 type world struct {
 	*testbed.Bed
 	// ready is a Ready Node. The other two have an agent, in store mode and in file mode.
-	ready  testbed.Node
-	agents map[string]testbed.Node
+	ready  testbed.Member
+	agents map[string]testbed.Member
 }
 
 func newWorld(t *testing.T) *world {
 	w := &world{Bed: testbed.New(t)}
 	longAgo := func(in *awssim.Instance) { in.LaunchTime = time.Unix(0, 0) }
 	w.ready = w.Launch(longAgo)
-	w.agents = map[string]testbed.Node{"store": w.Launch(longAgo), "file": w.Launch(longAgo)}
+	w.agents = map[string]testbed.Member{"store": w.Launch(longAgo), "file": w.Launch(longAgo)}
 	return w
 }
 

@@ -9,7 +9,7 @@ import (
 	"os"
 	"runtime"
 
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 // ShellImage sleeps, and has busybox.

@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
 

@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 )
 
 // watched are what systemd, a kubelet, kube-proxy or a network plugin changes on a machine that lets it.

@@ -7,8 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kubeletca/kubelet-ca/internal/proof"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/rotate"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -42,7 +43,7 @@ func caBundle() *cobra.Command {
 			return err
 		}
 		if status.GetRevision() == 0 {
-			return fmt.Errorf("%w: %s", errNoKeyset, status.GetStoreError())
+			return fmt.Errorf("%w: %s", rotate.ErrNoKeyset, status.GetStoreError())
 		}
 		ders := status.GetTrustBundle().GetCertificates()
 		if *id != "" {
@@ -56,7 +57,7 @@ func caBundle() *cobra.Command {
 				return fmt.Errorf("%d CAs have an ID that starts with %q", len(ders), *id)
 			}
 		}
-		certs, err := proof.ParseChain(ders)
+		certs, err := rpc.ParseChain(ders)
 		if err != nil {
 			return err
 		}

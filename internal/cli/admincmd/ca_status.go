@@ -11,8 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kubeletca/kubelet-ca/internal/probe"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/rotate"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
@@ -92,7 +93,7 @@ func listOf(items []string) []string { return append([]string{}, items...) }
 func statusOf(s *pb.GetStatusResponse) (*statusReport, error) {
 	r := &statusReport{
 		Cluster: s.GetClusterName(), Revision: s.GetRevision(), Store: s.GetStore(), CAs: []caReport{},
-		Allowed: ordersOf(s.GetAllowed()), Denied: ordersOf(s.GetDenied()), NextStep: nextStep(s),
+		Allowed: ordersOf(s.GetAllowed()), Denied: ordersOf(s.GetDenied()), NextStep: rotate.NextStep(s),
 		Errors: slices.DeleteFunc([]string{s.GetStoreError(), s.GetReplicasError()}, func(e string) bool { return e == "" }),
 	}
 	for _, ca := range s.GetCas() {
@@ -129,27 +130,6 @@ func ordersOf(orders []*pb.NodeOrder) []orderReport {
 		}
 	}
 	return reports
-}
-
-// find returns the oldest CA in a state and its place in the list, or nil.
-func find(s *pb.GetStatusResponse, state pb.CAState) (*pb.CA, int) {
-	if i := slices.IndexFunc(s.GetCas(), func(ca *pb.CA) bool { return ca.GetState() == state }); i >= 0 {
-		return s.GetCas()[i], i
-	}
-	return nil, -1
-}
-
-func nextStep(s *pb.GetStatusResponse) string {
-	if s.GetRevision() == 0 {
-		return "kubelet-ca keyset --help"
-	}
-	if staged, _ := find(s, pb.CAState_CA_STATE_STAGED); staged != nil {
-		return "kubelet-ca ca promote"
-	}
-	if previous, _ := find(s, pb.CAState_CA_STATE_PREVIOUS); previous != nil {
-		return "kubelet-ca ca retire " + previous.GetId()
-	}
-	return ""
 }
 
 func (r *statusReport) Print(page *term.Page) {

@@ -4,13 +4,15 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
+
 	"github.com/spf13/cobra"
 
-	"github.com/kubeletca/kubelet-ca/internal/awsconf"
-	"github.com/kubeletca/kubelet-ca/internal/doctor"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
-	"github.com/kubeletca/kubelet-ca/internal/settings"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/config/settings"
+	"github.com/kubeletca/kubelet-ca/internal/diagnose/doctor"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/awsconf"
 )
 
 func doctorCommand() *cobra.Command {
@@ -51,9 +53,9 @@ func runPreflight(ctx context.Context, cluster *doctor.Cluster, file string) (*d
 	if err := config.Validate(); err != nil {
 		return nil, term.Usage(fmt.Errorf("%s: %w", file, err))
 	}
-	aws, err := awsconf.Load(ctx)
+	sdk, err := awsconf.Load(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return cluster.Preflight(ctx, &config, aws)
+	return cluster.Preflight(ctx, &config, aws.NewInventory(sdk, &config))
 }

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kubeletca/kubelet-ca/internal/inspect"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/diagnose/inspect"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 

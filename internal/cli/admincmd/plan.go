@@ -3,14 +3,13 @@ package admincmd
 import (
 	"cmp"
 	"context"
-	"errors"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/grpc/status"
 
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -94,16 +93,6 @@ func (r *planReport) Print(page *term.Page) {
 	}
 }
 
-// attachedPlan returns the plan in a GATE_CLOSED refusal, or nil.
-func attachedPlan(err error) *pb.Plan {
-	for _, detail := range status.Convert(err).Details() {
-		if plan, ok := detail.(*pb.Plan); ok {
-			return plan
-		}
-	}
-	return nil
-}
-
 // A changeCall makes one RPC that changes the keyset.
 type changeCall func(ctx context.Context, admin pb.AdminServiceClient, args []string, options *pb.ChangeOptions) (*planReport, error)
 
@@ -118,7 +107,7 @@ func changing(cmd *cobra.Command, gated bool, next string, call changeCall) *cob
 	output := term.AddOutput(cmd)
 	cmd.RunE = withAdmin(func(cmd *cobra.Command, args []string, admin pb.AdminServiceClient) error {
 		report, err := call(cmd.Context(), admin, args, options)
-		if plan := attachedPlan(err); plan != nil {
+		if plan := rpc.AttachedPlan(err); plan != nil {
 			// The refusal itself goes to stderr, after the list.
 			return cmp.Or(output.Write(cmd.OutOrStdout(), reportOf(plan)), err)
 		}
@@ -130,5 +119,3 @@ func changing(cmd *cobra.Command, gated bool, next string, call changeCall) *cob
 	})
 	return cmd
 }
-
-var errNoKeyset = errors.New("the server has no keyset")

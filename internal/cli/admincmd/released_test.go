@@ -3,8 +3,8 @@ package admincmd
 import (
 	"testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/inspect"
-	"github.com/kubeletca/kubelet-ca/internal/probe"
+	"github.com/kubeletca/kubelet-ca/internal/diagnose/inspect"
+	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/test/released"
 )
 

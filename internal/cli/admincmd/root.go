@@ -4,23 +4,21 @@ package admincmd
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"time"
 
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/status"
 	"k8s.io/client-go/rest"
 
-	"github.com/kubeletca/kubelet-ca/internal/adminconn"
 	"github.com/kubeletca/kubelet-ca/internal/cli/expirycmd"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/config/settings"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
-	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
-	"github.com/kubeletca/kubelet-ca/internal/settings"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/adminconn"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
@@ -105,17 +103,6 @@ func withAdmin(work func(cmd *cobra.Command, args []string, admin pb.AdminServic
 			return err
 		}
 		defer func() { _ = conn.Close() }()
-		return explain(work(cmd, args, pb.NewAdminServiceClient(conn)))
+		return rpc.Explain(work(cmd, args, pb.NewAdminServiceClient(conn)))
 	}
-}
-
-// explain puts a gRPC error in plain words.
-func explain(err error) error {
-	if got, ok := refusal.FromStatus(err); ok {
-		return errors.New(string(got.Reason) + ": " + got.Message)
-	}
-	if st, ok := status.FromError(err); ok && err != nil {
-		return fmt.Errorf("the call to the server failed (%s): %s", st.Code(), st.Message())
-	}
-	return err
 }

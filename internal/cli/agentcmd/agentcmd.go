@@ -8,11 +8,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kubeletca/kubelet-ca/client/agent"
-	"github.com/kubeletca/kubelet-ca/internal/agentconfig"
-	"github.com/kubeletca/kubelet-ca/internal/awsconf"
-	"github.com/kubeletca/kubelet-ca/internal/hostnet"
-	"github.com/kubeletca/kubelet-ca/internal/settings"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
+	"github.com/kubeletca/kubelet-ca/internal/config/settings"
+	"github.com/kubeletca/kubelet-ca/internal/host/hostnet"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/awsconf"
 )
 
 // New returns the command.

@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kubeletca/kubelet-ca/internal/hostfs"
-	"github.com/kubeletca/kubelet-ca/internal/kubelet"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/host/hostfs"
+	"github.com/kubeletca/kubelet-ca/internal/host/kubelet"
 )
 
 func configure() *cobra.Command {

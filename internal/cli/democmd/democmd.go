@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kubeletca/kubelet-ca/internal/demo"
-	"github.com/kubeletca/kubelet-ca/internal/settings"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/config/settings"
+	"github.com/kubeletca/kubelet-ca/internal/sim/demo"
 )
 
 // New returns the command.

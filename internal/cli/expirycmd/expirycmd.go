@@ -9,9 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kubeletca/kubelet-ca/internal/expiry"
-	"github.com/kubeletca/kubelet-ca/internal/hostfs"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/diagnose/expiry"
+	"github.com/kubeletca/kubelet-ca/internal/host/hostfs"
 )
 
 const prometheus term.Format = "prometheus"

@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kubeletca/kubelet-ca/internal/cli/expirycmd"
-	"github.com/kubeletca/kubelet-ca/internal/term"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 func TestMain(m *testing.M) {

@@ -4,13 +4,15 @@ package servercmd
 import (
 	"runtime"
 
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
+
 	"github.com/spf13/cobra"
 	"k8s.io/klog/v2"
 
-	"github.com/kubeletca/kubelet-ca/internal/awsconf"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
-	"github.com/kubeletca/kubelet-ca/internal/settings"
-	"github.com/kubeletca/kubelet-ca/internal/term"
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/config/settings"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/awsconf"
 	"github.com/kubeletca/kubelet-ca/server"
 )
 
@@ -36,9 +38,11 @@ func run(cmd *cobra.Command, _ []string) error {
 	}
 	env := serverconfig.Environment{Log: config.Log.Logger(cmd.ErrOrStderr()), Stdout: cmd.OutOrStdout(), InCluster: true}
 	klog.SetSlogLogger(env.Log)
-	if env.AWS, err = awsconf.Load(cmd.Context()); err != nil {
+	sdk, err := awsconf.Load(cmd.Context())
+	if err != nil {
 		return err
 	}
+	env.OpenProvider = aws.Opener(sdk)
 	// The live heap is a few megabytes, so a storm would collect dozens of times a second. This is never touched, and so never resident.
 	defer runtime.KeepAlive(make([]byte, 16<<20))
 	s, err := server.New(cmd.Context(), config, env)

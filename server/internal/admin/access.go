@@ -16,6 +16,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
@@ -56,7 +57,7 @@ func (s *Service) Intercept(ctx context.Context, request any, info *grpc.UnarySe
 		response, err = handler(context.WithValue(ctx, recordKey{}, record), request)
 	}
 	if err != nil {
-		return nil, s.Refuse(ctx, record, err).Status(record.RequestID)
+		return nil, rpc.RefusalStatus(s.Recorder.Refuse(ctx, record, err), record.RequestID)
 	}
 	return response, nil
 }

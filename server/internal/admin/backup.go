@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/server/internal/plans"
+	"github.com/kubeletca/kubelet-ca/server/internal/rotation"
 )
 
 // BackupKeyset implements AdminService. It returns the last good keyset even if the store has lost it.
@@ -33,7 +35,7 @@ func (s *Service) BackupKeyset(ctx context.Context, _ *pb.BackupKeysetRequest) (
 func (s *Service) RestoreKeyset(ctx context.Context, request *pb.RestoreKeysetRequest) (*pb.RestoreKeysetResponse, error) {
 	next, err := keyset.Parse(request.GetKeyset())
 	if err != nil {
-		return nil, badRequest("the backup %v", err)
+		return nil, refusal.New(refusal.BadRequest, "the backup %v", err)
 	}
 	plan := &pb.Plan{Summary: fmt.Sprintf("restore the backup of revision %d", next.Revision)}
 	// The store is read directly, since the keeper will not follow one that has gone back in time.
@@ -41,7 +43,7 @@ func (s *Service) RestoreKeyset(ctx context.Context, request *pb.RestoreKeysetRe
 	if err == nil {
 		var stored *keyset.Keyset
 		if stored, err = keyset.Parse(data); err != nil {
-			return nil, impossible("the keyset in %s %v; move it aside first", s.Keeper.Store, err)
+			return nil, refusal.New(refusal.StepNotPossible, "the keyset in %s %v; move it aside first", s.Keeper.Store, err)
 		}
 		next.Revision = max(next.Revision, stored.Revision)
 	} else if !errors.Is(err, keyset.ErrAbsent) {
@@ -52,11 +54,11 @@ func (s *Service) RestoreKeyset(ctx context.Context, request *pb.RestoreKeysetRe
 			return nil, refusal.New(refusal.KeysetConflict, "the keyset is at revision %d, not %d", current.Revision, want)
 		}
 		plan.Revision, next.Revision = current.Revision, max(next.Revision, current.Revision)
-		gateOnTrust(current.Keyset, next, plan)
+		rotation.GateOnRestore(current.Keyset, next, plan)
 		for _, order := range current.Orders.Denied {
 			if !slices.ContainsFunc(next.Orders.Denied, func(o policy.Order) bool { return o.Node == order.Node }) {
 				next.Orders.Denied = append(next.Orders.Denied, order)
-				note(plan, "%s stays denied.", order.Node)
+				plans.Note(plan, "%s stays denied.", order.Node)
 			}
 		}
 	}
@@ -72,30 +74,10 @@ func (s *Service) RestoreKeyset(ctx context.Context, request *pb.RestoreKeysetRe
 	return &pb.RestoreKeysetResponse{Plan: plan}, err
 }
 
-// gateOnTrust keeps a restore from being a promotion or a retirement that passed no gate.
-func gateOnTrust(current, next *keyset.Keyset, plan *pb.Plan) {
-	const remedy = "use a newer backup, or pass --force if this one is right"
-	for _, ca := range current.CAs {
-		switch restored := next.Get(ca.ID); {
-		case restored == nil && ca.State != keyset.Retired:
-			block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "CA "+string(ca.ID), "it is "+string(ca.State)+" now, and is not in the backup", remedy)
-		case restored != nil && restored.State != ca.State:
-			block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "CA "+string(ca.ID), "it is "+string(ca.State)+" now, and "+string(restored.State)+" in the backup", remedy)
-		case restored != nil && restored.CrossDropped && !ca.CrossDropped:
-			block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "CA "+string(ca.ID), "its cross certificates are sent now, and are dropped in the backup", remedy)
-		}
-	}
-	for _, ca := range next.Trusted() {
-		if current.Get(ca.ID) == nil {
-			block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "CA "+string(ca.ID), "it is unknown now, and trusted in the backup", remedy)
-		}
-	}
-}
-
 // MigrateKeyset implements AdminService. It works before or after keyset.store is switched.
 func (s *Service) MigrateKeyset(ctx context.Context, request *pb.MigrateKeysetRequest) (*pb.MigrateKeysetResponse, error) {
 	if s.API == nil {
-		return nil, impossible("the server has no Kubernetes API to keep a Secret in; give it --kubeconfig")
+		return nil, refusal.New(refusal.StepNotPossible, "the server has no Kubernetes API to keep a Secret in; give it --kubeconfig")
 	}
 	from, to := keyset.Directory(s.Config.StateDir), keyset.Secret{Client: s.API.Client.CoreV1(), Namespace: s.Config.Namespace}
 	data, _, err := from.Load(ctx)
@@ -104,21 +86,21 @@ func (s *Service) MigrateKeyset(ctx context.Context, request *pb.MigrateKeysetRe
 		k, err = keyset.Parse(data)
 	}
 	if err != nil {
-		return nil, impossible("the keyset in %s %v", from, err)
+		return nil, refusal.New(refusal.StepNotPossible, "the keyset in %s %v", from, err)
 	}
 	if current := s.Keeper.Current(); current != nil && current.Revision > k.Revision {
-		return nil, impossible("%s holds revision %d, and the server has since moved to %d; use `keyset backup` and `keyset restore`", from, k.Revision, current.Revision)
+		return nil, refusal.New(refusal.StepNotPossible, "%s holds revision %d, and the server has since moved to %d; use `keyset backup` and `keyset restore`", from, k.Revision, current.Revision)
 	}
 	if _, _, err := to.Load(ctx); err == nil {
-		return nil, impossible("%s exists already", to)
+		return nil, refusal.New(refusal.StepNotPossible, "%s exists already", to)
 	} else if !errors.Is(err, keyset.ErrAbsent) {
 		return nil, refusal.New(refusal.KeysetUnavailable, "reading %s: %v", to, err)
 	}
 	plan := &pb.Plan{Summary: fmt.Sprintf("copy the keyset from %s to %s", from, to), Revision: k.Revision}
 	if s.Config.Keyset.Store == serverconfig.Directory {
-		note(plan, "Set keyset.store to secret and restart this server before you change anything else.")
+		plans.Note(plan, "Set keyset.store to secret and restart this server before you change anything else.")
 	}
-	note(plan, "Once the server uses the Secret, delete %s: it holds any generated keys.", from)
+	plans.Note(plan, "Once the server uses the Secret, delete %s: it holds any generated keys.", from)
 	plan, err = s.finish(ctx, audit.Change{Action: "migrate"}, request.GetOptions(), plan, k.Revision, func() error {
 		if err := to.Save(ctx, data, ""); err != nil {
 			return refusal.New(refusal.KeysetUnavailable, "writing %s: %v", to, err)

@@ -6,15 +6,18 @@ import (
 	"strings"
 	"time"
 
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/server/internal/plans"
 )
 
 const (
-	// maxWaiver keeps a typing error from switching check 7 off for good.
+	// maxWaiver keeps a typing error from switching the key proof off for good.
 	maxWaiver = 7 * 24 * time.Hour
 	// maxNamed keeps the keyset far below a Secret's megabyte.
 	maxNamed = 1000
@@ -22,14 +25,14 @@ const (
 
 func checkTargets(nodes []string, all bool) error {
 	if all == (len(nodes) > 0) {
-		return badRequest("name some nodes, or all, but not both")
+		return refusal.New(refusal.BadRequest, "name some nodes, or all, but not both")
 	}
 	if len(nodes) > maxNamed {
-		return badRequest("more than %d nodes are named", maxNamed)
+		return refusal.New(refusal.BadRequest, "more than %d nodes are named", maxNamed)
 	}
 	for _, node := range nodes {
-		if !policy.ValidName(node) {
-			return badRequest("%q is not a node's name or an instance ID", node)
+		if !machine.ValidName(node) {
+			return refusal.New(refusal.BadRequest, "%q is not a node's name or an instance ID", node)
 		}
 	}
 	return nil
@@ -49,7 +52,7 @@ func (s *Service) AllowNodes(ctx context.Context, request *pb.AllowNodesRequest)
 		return nil, err
 	}
 	if duration < 0 || duration > maxWaiver {
-		return nil, badRequest("a waiver lasts from 0 to %s", maxWaiver)
+		return nil, refusal.New(refusal.BadRequest, "a waiver lasts from 0 to %s", maxWaiver)
 	}
 	plan, err := s.change(ctx, audit.Change{Action: "allow"}, request.GetOptions(), func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
 		now, who := s.Now(), strings.Join(nodes, ", ")
@@ -62,7 +65,7 @@ func (s *Service) AllowNodes(ctx context.Context, request *pb.AllowNodesRequest)
 		if duration > 0 {
 			until := now.Add(duration).UTC()
 			plan.Summary = "allow " + who + " without a key proof until " + text.Time(until)
-			note(plan, "Until then, a pod that can reach such a node's AWS credentials can get its certificate.")
+			plans.Note(plan, "Until then, a pod that can reach such a node's AWS credentials can get its certificate.")
 			for _, node := range nodes {
 				next.Orders.Allowed = append(next.Orders.Allowed, policy.Order{Node: node, By: recordOf(ctx).Caller, Until: until})
 			}
@@ -85,10 +88,10 @@ func (s *Service) DenyNodes(ctx context.Context, request *pb.DenyNodesRequest) (
 			next.Orders.Denied = append(next.Orders.Denied, policy.Order{Node: node, By: recordOf(ctx).Caller})
 		}
 		if len(next.Orders.Denied) > maxNamed {
-			return impossible("more than %d nodes would be denied; lift the denials of those that are gone", maxNamed)
+			return refusal.New(refusal.StepNotPossible, "more than %d nodes would be denied; lift the denials of those that are gone", maxNamed)
 		}
 		plan.Summary = "deny " + strings.Join(nodes, ", ")
-		note(plan, "A certificate that was already issued stays valid until it expires.")
+		plans.Note(plan, "A certificate that was already issued stays valid until it expires.")
 		return nil
 	})
 	return &pb.DenyNodesResponse{Plan: plan}, err

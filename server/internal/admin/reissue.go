@@ -11,13 +11,14 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/version"
 
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/replica"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/agents"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/server/internal/plans"
 )
 
 // ReissueNodes implements AdminService.
@@ -28,13 +29,13 @@ func (s *Service) ReissueNodes(ctx context.Context, request *pb.ReissueNodesRequ
 		return nil, err
 	}
 	if within < 0 {
-		return nil, badRequest("the window is negative")
+		return nil, refusal.New(refusal.BadRequest, "the window is negative")
 	}
 	var err error
 	response.Plan, err = s.change(ctx, audit.Change{Action: "reissue"}, request.GetOptions(), func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
 		if request.GetCancel() {
 			if next.Reissue == nil {
-				return impossible("there is no reissue order")
+				return refusal.New(refusal.StepNotPossible, "there is no reissue order")
 			}
 			plan.Summary, next.Reissue = "cancel the reissue order "+next.Reissue.ID, nil
 			return nil
@@ -50,11 +51,11 @@ func (s *Service) ReissueNodes(ctx context.Context, request *pb.ReissueNodesRequ
 		if request.GetRestartKubelets() {
 			plan.Summary += ", restarting kubelets"
 		} else if restarts := int(response.GetRestarts()); restarts > 0 {
-			block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "restarts", text.Count(restarts, "kubelet")+" would serve a new certificate only after a restart",
+			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "restarts", text.Count(restarts, "kubelet")+" would serve a new certificate only after a restart",
 				"pass --restart-kubelets, or wait for ordinary renewal")
 		}
 		if old := next.Reissue; s.wouldCutShort(ctx, old, request.GetNodes()) {
-			block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "order "+old.ID, "it is still under way for other nodes, and there is one order at a time",
+			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "order "+old.ID, "it is still under way for other nodes, and there is one order at a time",
 				"name its nodes too, or wait until "+text.Time(old.StartedAt.Add(old.Within+lastTurn))+", or --cancel it")
 		}
 		next.Reissue = &keyset.Reissue{
@@ -85,7 +86,7 @@ func (s *Service) countAgents(ctx context.Context, nodes []string, response *pb.
 	replicas, err := s.Replicas(ctx)
 	roster, complete := replica.MergeAgents(replicas)
 	if err != nil || !complete {
-		note(plan, "Not every replica's list of agents could be read, so these counts may be low.")
+		plans.Note(plan, "Not every replica's list of agents could be read, so these counts may be low.")
 	}
 	known := slices.Collect(maps.Keys(roster))
 	if s.Cluster.Synced() {
@@ -97,7 +98,7 @@ func (s *Service) countAgents(ctx context.Context, nodes []string, response *pb.
 	if len(nodes) == 0 {
 		nodes = known
 	} else if i := slices.IndexFunc(nodes, func(node string) bool { return !slices.Contains(known, node) }); i >= 0 && s.Cluster.Synced() {
-		return badRequest("there is no Node named %q", nodes[i])
+		return refusal.New(refusal.BadRequest, "there is no Node named %q", nodes[i])
 	}
 	for _, name := range slices.Sorted(slices.Values(nodes)) {
 		agent, ok := roster[name]

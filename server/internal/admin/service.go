@@ -1,22 +1,24 @@
-// Package admin is AdminService: who may call it, the steps of a rotation, and their gates.
+// Package admin is AdminService: who may call it, and how a change of the keyset is audited and committed.
 package admin
 
 import (
 	"context"
-	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
+	"time"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/replica"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
-	"github.com/kubeletca/kubelet-ca/server/internal/publish"
+	"github.com/kubeletca/kubelet-ca/server/internal/plans"
+	"github.com/kubeletca/kubelet-ca/server/internal/rotation"
 )
 
 // maxAttached bounds the blockers in an error's details, which travel in HTTP/2 trailers.
@@ -25,12 +27,17 @@ const maxAttached = 200
 // Service implements AdminService.
 type Service struct {
 	pb.UnimplementedAdminServiceServer
-	*issuance.Pipeline
 
 	Config *serverconfig.Config
 	// API is nil where the server runs with no Kubernetes API.
-	API    *cluster.API
-	Addons *publish.Addons
+	API      *cluster.API
+	Cluster  *cluster.View
+	Keeper   *keyset.Keeper
+	Rotation *rotation.Steps
+	Audit    *audit.Log
+	Recorder *issuance.Recorder
+	Log      *slog.Logger
+	Now      func() time.Time
 	// Replicas returns the live replicas. It always includes this one, even with an error.
 	Replicas func(context.Context) ([]replica.Status, error)
 }
@@ -112,7 +119,7 @@ func gateClosed(plan *pb.Plan) error {
 	}
 	if extra := len(names) - maxAttached; extra > 0 {
 		plan.Blockers = plan.GetBlockers()[:maxAttached]
-		note(plan, "%d more are not shown; --dry-run lists all.", extra)
+		plans.Note(plan, "%d more are not shown; --dry-run lists all.", extra)
 	}
 	refused := refusal.New(refusal.GateClosed, "refused to %s, because of %s", plan.GetSummary(), text.List(names, 5))
 	refused.Attachment = plan
@@ -121,25 +128,4 @@ func gateClosed(plan *pb.Plan) error {
 
 func label(blocker *pb.Blocker) string {
 	return strings.ToLower(strings.TrimPrefix(blocker.GetKind().String(), "BLOCKER_KIND_")) + " " + blocker.GetName()
-}
-
-func block(plan *pb.Plan, kind pb.BlockerKind, name, problem, remedy string) *pb.Blocker {
-	blocker := &pb.Blocker{Kind: kind, Name: valid(name), Problem: valid(problem), Remedy: valid(remedy)}
-	plan.Blockers = append(plan.Blockers, blocker)
-	return blocker
-}
-
-func note(plan *pb.Plan, format string, args ...any) {
-	plan.Notes = append(plan.Notes, valid(fmt.Sprintf(format, args...)))
-}
-
-// valid makes a kubelet's text fit for a message: protobuf refuses a string that is not UTF-8.
-func valid(s string) string { return text.Clip(text.Printable(s), 512) }
-
-func badRequest(format string, args ...any) error {
-	return refusal.New(refusal.BadRequest, format, args...)
-}
-
-func impossible(format string, args ...any) error {
-	return refusal.New(refusal.StepNotPossible, format, args...)
 }

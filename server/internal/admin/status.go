@@ -7,9 +7,11 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/kubeletca/kubelet-ca/internal/replica"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/server/internal/plans"
 )
 
 // GetStatus implements AdminService. It answers from the last good keyset if the store does not.
@@ -17,11 +19,11 @@ func (s *Service) GetStatus(ctx context.Context, _ *pb.GetStatusRequest) (*pb.Ge
 	status := &pb.GetStatusResponse{ClusterName: s.Config.ClusterName, Store: s.Keeper.Store.String()}
 	keys, _, err := s.Keeper.Refresh(ctx)
 	if err != nil {
-		status.StoreError = valid(err.Error())
+		status.StoreError = plans.Text(err.Error())
 	}
 	replicas, err := s.Replicas(ctx)
 	if err != nil {
-		status.ReplicasError = valid(err.Error())
+		status.ReplicasError = plans.Text(err.Error())
 	}
 	for i := range replicas {
 		r := &replicas[i]
@@ -32,7 +34,7 @@ func (s *Service) GetStatus(ctx context.Context, _ *pb.GetStatusRequest) (*pb.Ge
 	if keys == nil {
 		return status, nil
 	}
-	status.Revision, status.TrustBundle = keys.Revision, keys.TrustBundle()
+	status.Revision, status.TrustBundle = keys.Revision, rpc.TrustBundle(keys.Bundle(), keys.BundleChangedAt)
 	for _, ca := range keys.CAs {
 		status.Cas = append(status.Cas, describeCA(ca))
 	}
@@ -65,8 +67,6 @@ func (s *Service) describeReissue(order *keyset.Reissue, replicas []replica.Stat
 	done, failed := s.progress(order, replicas)
 	return &pb.ReissueStatus{
 		Id: order.ID, Nodes: order.Nodes, StartedAt: timestamppb.New(order.StartedAt), Within: durationpb.New(order.Within),
-		RestartKubelets: order.RestartKubelets, Done: count(done), Failed: failed, Halted: order.Halted,
+		RestartKubelets: order.RestartKubelets, Done: plans.Count(done), Failed: failed, Halted: order.Halted,
 	}
 }
-
-func count(n int) uint32 { return uint32(n) } //nolint:gosec // A count of nodes.

@@ -9,9 +9,10 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/proof"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/replica"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/identity"
@@ -36,7 +37,7 @@ func (r *Roster) CheckIn(call *pb.CheckInRequest, cluster string, k *keyset.Keys
 	if err := proto.Unmarshal(call.GetReport(), &report); err != nil {
 		return nil, refusal.New(refusal.BadRequest, "the report cannot be decoded")
 	}
-	if err := identity.CheckDate(report.GetSignedAt().AsTime(), now); err != nil {
+	if err := proof.CheckDate(report.GetSignedAt().AsTime(), now); err != nil {
 		return nil, err
 	}
 	chain, err := proof.VerifyKey(call.GetKeyProof(), proof.ForCheckIn, cluster, call.GetReport())
@@ -53,7 +54,7 @@ func (r *Roster) CheckIn(call *pb.CheckInRequest, cluster string, k *keyset.Keys
 	}
 	r.note(key.Node, replica.Agent{Seen: now.Unix(), Mode: report.GetMode(), Order: text.Clip(report.GetOrderId(), 16), Progress: report.GetOrderProgress()})
 
-	response := &pb.CheckInResponse{TrustBundle: k.TrustBundle()}
+	response := &pb.CheckInResponse{TrustBundle: rpc.TrustBundle(k.Bundle(), k.BundleChangedAt)}
 	if order := k.Reissue; order.Due(key.Node, key.IssuedAt, now) && order.ID != report.GetOrderId() {
 		response.Reissue = &pb.ReissueOrder{Id: order.ID, RestartKubelet: order.RestartKubelets}
 	}

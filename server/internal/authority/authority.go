@@ -89,7 +89,7 @@ func (i Issuer) Sign(grant policy.Grant, now time.Time) (*x509.Certificate, erro
 
 // profileFor has one profile, the default, so that there is nothing to fall back to.
 func profileFor(grant policy.Grant) *config.Signing {
-	usages := []string{"digital signature", "server auth"}
+	usages := []string{"digital signature", grant.Purpose().Usage}
 	if isRSA(grant) {
 		usages = append(usages, "key encipherment")
 	}

@@ -13,13 +13,17 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
 func issuerOf(ca testpki.Pair) Issuer { return NewIssuer([]*x509.Certificate{ca.Cert}, ca.Key) }
+
+func requestOf(key crypto.Signer) policy.Request {
+	return testpki.Must(policy.ParseRequest(testpki.Must(policy.NewCSR(key, "", policy.Names{}))))
+}
 
 func TestNothingOfTheCSRButItsKeyGetsThrough(t *testing.T) {
 	csr := testpki.CSR(testpki.Key(), x509.CertificateRequest{
@@ -35,8 +39,8 @@ func TestNothingOfTheCSRButItsKeyGetsThrough(t *testing.T) {
 
 func TestACertificateThatDiffersFromItsGrantIsCaught(t *testing.T) {
 	ca, now := testpki.CA("ca"), time.Now()
-	key, request, err := policy.NewOwnRequest()
-	expect.OK(t, err)
+	key := testpki.Key()
+	request := requestOf(key)
 	issuer, grant := issuerOf(ca), policy.GrantServer(request)
 	right := testpki.Must(issuer.Sign(grant, now))
 	asRight := func(c *x509.Certificate) {
@@ -76,7 +80,7 @@ var errBroken = errors.New("the key is unplugged")
 func (brokenKey) Sign(io.Reader, []byte, crypto.SignerOpts) ([]byte, error) { return nil, errBroken }
 
 func TestWhatCfsslWouldSignIsRefused(t *testing.T) {
-	_, request, _ := policy.NewOwnRequest()
+	request := requestOf(testpki.Key())
 	grant, ca := policy.GrantServer(request), testpki.CA("ca")
 	for says, issuer := range map[string]Issuer{
 		"has expired":    issuerOf(testpki.CA("ca", testpki.Valid(-2*time.Hour, -time.Hour))),

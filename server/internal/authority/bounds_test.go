@@ -6,9 +6,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 func TestACrossCertificateEndsWithTheFirstOfItsTwoCAs(t *testing.T) {
@@ -26,9 +26,9 @@ func (noNodes) IsReal(string) bool { return false }
 func TestANodesCertificateInAnotherGroupIsCaught(t *testing.T) {
 	ca, key, now := testpki.CA("ca"), testpki.Key(), time.Now()
 	rules, account := &policy.Policy{Lifetime: time.Hour}, &policy.VirtualKubelet{NodeNames: []string{"a"}}
-	filing := &policy.Filing{Usages: []string{"server auth"}, CSR: testpki.Must(policy.NewCSR(key, "a", policy.Names{DNS: []string{"a"}}))}
-	filed := testpki.Must(rules.CheckVirtualFiling(account, filing, noNodes{}))
-	grant := testpki.Must(rules.GrantVirtual(account, &policy.Pod{}, filed, noNodes{}, &policy.Facts{}))
+	asked := &policy.APIRequest{Usages: []string{"server auth"}, CSR: testpki.Must(policy.NewCSR(key, "a", policy.Names{DNS: []string{"a"}}))}
+	checked := testpki.Must(policy.CheckVirtualRequest(account, asked, noNodes{}))
+	grant := testpki.Must(rules.GrantVirtual(account, &policy.Pod{}, checked, noNodes{}, &policy.Facts{}))
 	wrong := ca.Sign(key, func(c *x509.Certificate) {
 		c.Subject = pkix.Name{CommonName: "system:node:a", Organization: []string{"system:masters"}}
 	})

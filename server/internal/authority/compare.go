@@ -31,7 +31,7 @@ func (i Issuer) compare(cert *x509.Certificate, grant policy.Grant, now time.Tim
 		return errors.New("its dates")
 	case cert.IsCA || !cert.BasicConstraintsValid:
 		return errors.New("its basic constraints")
-	case cert.KeyUsage != usage || !slices.Equal(cert.ExtKeyUsage, []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}) || len(cert.UnknownExtKeyUsage) > 0:
+	case cert.KeyUsage != usage || !slices.Equal(cert.ExtKeyUsage, []x509.ExtKeyUsage{grant.Purpose().ExtKeyUsage}) || len(cert.UnknownExtKeyUsage) > 0:
 		return errors.New("its usages")
 	}
 	for _, extension := range cert.Extensions {
@@ -43,5 +43,5 @@ func (i Issuer) compare(cert *x509.Certificate, grant policy.Grant, now time.Tim
 		}
 	}
 	// This also finds a name that the CA's own name constraints forbid.
-	return pkiutil.Verify([]*x509.Certificate{cert}, []*x509.Certificate{i.Cert}, x509.ExtKeyUsageServerAuth, now)
+	return pkiutil.Verify([]*x509.Certificate{cert}, []*x509.Certificate{i.Cert}, grant.Purpose().ExtKeyUsage, now)
 }

@@ -12,20 +12,20 @@ import (
 	"strings"
 
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
 const cacheVersion = 1
 
-// saved is the last known state. Without it, a restart while the API is down would switch check 7 off.
+// saved is the last known state. Without it, a restart while the API is down would switch the key proof off.
 type saved struct {
-	FormatVersion int            `json:"formatVersion"`
-	ReadyNodes    []policy.Node  `json:"readyNodes"`
-	ClientCAs     [][]byte       `json:"clientCAs"`
-	ServiceCIDRs  []netip.Prefix `json:"serviceCIDRs"`
-	APIServerDNS  []string       `json:"apiServerNames"`
-	APIServerIPs  []netip.Addr   `json:"apiServerAddresses"`
+	FormatVersion int                    `json:"formatVersion"`
+	ReadyNodes    []policy.NodeReadiness `json:"readyNodes"`
+	ClientCAs     [][]byte               `json:"clientCAs"`
+	ServiceCIDRs  []netip.Prefix         `json:"serviceCIDRs"`
+	APIServerDNS  []string               `json:"apiServerNames"`
+	APIServerIPs  []netip.Addr           `json:"apiServerAddresses"`
 }
 
 func (v *View) restore() {
@@ -42,14 +42,14 @@ func (v *View) restore() {
 	}
 	f := &facts{serviceCIDRs: s.ServiceCIDRs, served: policy.Names{DNS: s.APIServerDNS, IPs: s.APIServerIPs}}
 	if err == nil && len(s.ClientCAs) > 0 {
-		f.clientCAs, err = proof.ParseChain(s.ClientCAs)
+		f.clientCAs, err = rpc.ParseChain(s.ClientCAs)
 	}
 	if err != nil {
 		v.Log.Error("ignoring the saved state of the cluster", "file", v.CacheFile, "error", err)
 		return
 	}
 	v.facts.Store(f)
-	v.remembered = make(map[string]policy.Node, len(s.ReadyNodes))
+	v.remembered = make(map[string]policy.NodeReadiness, len(s.ReadyNodes))
 	for _, n := range s.ReadyNodes {
 		v.remembered[n.Name] = n
 	}
@@ -61,7 +61,7 @@ func (v *View) save() error {
 	}
 	f := v.facts.Load()
 	s := saved{
-		FormatVersion: cacheVersion, ClientCAs: proof.EncodeChain(f.clientCAs), ServiceCIDRs: f.serviceCIDRs,
+		FormatVersion: cacheVersion, ClientCAs: rpc.EncodeChain(f.clientCAs), ServiceCIDRs: f.serviceCIDRs,
 		APIServerDNS: f.served.DNS, APIServerIPs: f.served.IPs,
 	}
 	for _, n := range v.Nodes() {
@@ -69,7 +69,7 @@ func (v *View) save() error {
 			s.ReadyNodes = append(s.ReadyNodes, forPolicy(&n))
 		}
 	}
-	slices.SortFunc(s.ReadyNodes, func(a, b policy.Node) int { return strings.Compare(a.Name, b.Name) })
+	slices.SortFunc(s.ReadyNodes, func(a, b policy.NodeReadiness) int { return strings.Compare(a.Name, b.Name) })
 	data, err := json.Marshal(s)
 	// Most updates of a Node change nothing here, and this disk is often etcd's.
 	if old, _ := os.ReadFile(v.CacheFile); err == nil && !bytes.Equal(old, data) {

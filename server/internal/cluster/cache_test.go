@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 const cacheWithNode = `{"formatVersion":1,"readyNodes":[{"name":"old","created":"2026-01-02T03:04:05Z","readySince":"2026-01-02T03:04:05Z"}]}`
@@ -39,7 +39,7 @@ func TestWhatWasKnownOutlastsARestart(t *testing.T) {
 		v := newView(failing(fakeAPI(nil), "*", errors.New("connection refused")), file)
 		expect.Error(t, v.readFacts(t.Context()), "connection refused")
 		nodes, known := v.LastKnown([]string{"a", "b"})
-		expect.Equal(t, nodes, []policy.Node{{Name: "a", Created: registered(), ReadySince: registered()}})
+		expect.Equal(t, nodes, []policy.NodeReadiness{{Name: "a", Created: registered(), ReadySince: registered()}})
 		expect.OK(t, expect.True(known, "the cluster to count as known"))
 		expect.OK(t, expect.True(len(v.ClientCAs()) == 1 && v.ClientCAs()[0].Equal(clientCA.Cert), "the client CA"))
 		facts := v.Facts(policy.Orders{}, time.Now())

@@ -23,7 +23,7 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/kubeletca/kubelet-ca/internal/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
@@ -53,15 +53,15 @@ type View struct {
 	informer cache.SharedIndexInformer
 	facts    atomic.Pointer[facts]
 	// remembered has the Nodes of the last run, or is nil.
-	remembered map[string]policy.Node
+	remembered map[string]policy.NodeReadiness
 	// contact is the outcome of the last attempt to reach the API, or nil before the first.
 	contact   atomic.Pointer[contact]
 	contacted atomic.Bool // facts came from the API in this run
 	dirty     atomic.Bool
 }
 
-// node is a Node in the informer's store.
-type node struct {
+// storedNode is a Node in the informer's store.
+type storedNode struct {
 	metav1.ObjectMeta
 	fleet.Node
 }
@@ -87,7 +87,7 @@ func (v *View) watchNodes(client kubernetes.Interface) error {
 		},
 		WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) { return nodes.Watch(ctx, o) },
 	}, client), &corev1.Node{}, 0, cache.Indexers{byAddress: func(object any) ([]string, error) {
-		if n, ok := object.(*node); ok && n.Machine {
+		if n, ok := object.(*storedNode); ok && n.Machine {
 			return dialledAddresses(&n.Node), nil
 		}
 		return nil, nil
@@ -98,7 +98,7 @@ func (v *View) watchNodes(client kubernetes.Interface) error {
 			return object, nil
 		}
 		v.dirty.Store(true)
-		return &node{metav1.ObjectMeta{Name: whole.Name, ResourceVersion: whole.ResourceVersion}, fleet.FromObject(whole)}, nil
+		return &storedNode{metav1.ObjectMeta{Name: whole.Name, ResourceVersion: whole.ResourceVersion}, fleet.FromObject(whole)}, nil
 	})
 }
 
@@ -193,7 +193,7 @@ func (v *View) Wait(ctx context.Context) error {
 func (v *View) Node(name string) (fleet.Node, bool) {
 	if v.API != nil {
 		object, _, _ := v.informer.GetStore().GetByKey(name) // an in-memory store cannot fail
-		if n, ok := object.(*node); ok {
+		if n, ok := object.(*storedNode); ok {
 			return n.Node, true
 		}
 	}
@@ -204,7 +204,7 @@ func (v *View) Node(name string) (fleet.Node, bool) {
 func (v *View) Nodes() []fleet.Node {
 	var nodes []fleet.Node
 	for _, object := range v.informer.GetStore().List() {
-		if n, ok := object.(*node); ok {
+		if n, ok := object.(*storedNode); ok {
 			nodes = append(nodes, n.Node)
 		}
 	}
@@ -212,7 +212,7 @@ func (v *View) Nodes() []fleet.Node {
 }
 
 // LastKnown returns the Nodes that have any of names. known is false if the API has never been reached.
-func (v *View) LastKnown(names []string) (nodes []policy.Node, known bool) {
+func (v *View) LastKnown(names []string) (nodes []policy.NodeReadiness, known bool) {
 	synced := v.API != nil && v.informer.HasSynced()
 	for _, name := range names {
 		if n, ok := v.Node(name); ok {
@@ -224,11 +224,11 @@ func (v *View) LastKnown(names []string) (nodes []policy.Node, known bool) {
 	return nodes, synced || v.remembered != nil
 }
 
-func forPolicy(n *fleet.Node) policy.Node {
-	return policy.Node{Name: n.Name, Created: n.Created.UTC(), ReadySince: n.ReadySince.UTC()}
+func forPolicy(n *fleet.Node) policy.NodeReadiness {
+	return policy.NodeReadiness{Name: n.Name, Created: n.Created.UTC(), ReadySince: n.ReadySince.UTC()}
 }
 
-// IsReal implements policy.RealNodes.
+// IsReal reports whether a Node of that name is a machine.
 func (v *View) IsReal(name string) bool {
 	n, ok := v.Node(name)
 	return ok && n.Machine

@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	k8stesting "k8s.io/client-go/testing"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 )
 
 func TestRealNodesAreMachinesAtTheAddressesThatVerifiersDial(t *testing.T) {

@@ -11,10 +11,10 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 )
@@ -32,8 +32,8 @@ func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSig
 	if n.answered {
 		return 0, nil
 	}
-	waited := c.Pipeline.Now().Sub(n.firstSeen)
-	if _, virtual := c.Pipeline.Policy.VirtualKubeletFor(request.Spec.Username); virtual && !kube.Approved(request) && waited < selfApproval {
+	waited := c.Now().Sub(n.firstSeen)
+	if _, virtual := c.Policy.VirtualKubeletFor(request.Spec.Username); virtual && !kube.Approved(request) && waited < selfApproval {
 		return selfApproval - waited, nil
 	}
 	record := audit.Begin(audit.CSRAPI)
@@ -55,7 +55,7 @@ func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSig
 	}
 
 	refused := refusal.From(err)
-	// EC2 and a pod's status lag, so a name is read again for a while before it counts as not the requester's.
+	// An inventory and a pod's status lag, so a name is read again for a while before it counts as not the requester's.
 	if refused.Reason == refusal.SANNotBacked && waited < c.DenyAfter {
 		return min(c.DenyAfter-waited, max(waited/2, time.Second)), nil
 	}
@@ -71,7 +71,7 @@ func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSig
 	}
 	if err := c.deny(ctx, request, refused); err != nil {
 		if !apierrors.IsConflict(err) {
-			c.Pipeline.Log.Error("cannot deny a request", "csr", request.Name, "error", err)
+			c.Log.Error("cannot deny a request", "csr", request.Name, "error", err)
 		}
 		return 0, err
 	}
@@ -89,7 +89,7 @@ func (c *Controller) observe(request *certsv1.CertificateSigningRequest, grant p
 	}
 	if n.told != outcome {
 		n.told = outcome
-		c.Pipeline.Log.Info(outcome, "csr", request.Name, "requester", request.Spec.Username, "names", grant.Names().Strings(), "refusal", detail)
+		c.Log.Info(outcome, "csr", request.Name, "requester", request.Spec.Username, "names", grant.Names().Strings(), "refusal", detail)
 	}
 	if err != nil {
 		return reconsider
@@ -110,7 +110,7 @@ func (c *Controller) issue(ctx context.Context, request *certsv1.CertificateSign
 		if request, err = requests.UpdateStatus(ctx, request, metav1.UpdateOptions{}); err != nil {
 			return writeFailed(err)
 		}
-	} else if err := c.checkWritten(request.Status.Certificate, grant); err != nil {
+	} else if err := c.checkWritten(ctx, request.Status.Certificate, grant); err != nil {
 		return err
 	}
 	if kube.Approved(request) {
@@ -122,14 +122,18 @@ func (c *Controller) issue(ctx context.Context, request *certsv1.CertificateSign
 }
 
 // checkWritten lets a server that crashed between its two writes finish, and approves nobody else's certificate.
-func (c *Controller) checkWritten(written []byte, grant policy.Grant) error {
+func (c *Controller) checkWritten(ctx context.Context, written []byte, grant policy.Grant) error {
+	keys, _, err := c.Pipeline.Facts(ctx)
+	if err != nil {
+		return err
+	}
 	chain, err := pkiutil.ParseCertificates(written)
 	if err == nil {
-		err = pkiutil.Verify(chain, c.Pipeline.Keeper.Current().Bundle(), x509.ExtKeyUsageServerAuth, c.Pipeline.Now())
+		err = pkiutil.Verify(chain, keys.Bundle(), grant.Purpose().ExtKeyUsage, c.Now())
 	}
 	commonName, _ := grant.Subject()
 	if err != nil || chain[0].IsCA || chain[0].Subject.CommonName != commonName || !pkiutil.SameKey(chain[0].PublicKey, grant.CSR().PublicKey) ||
-		!slices.Equal(chain[0].ExtKeyUsage, []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}) ||
+		!slices.Equal(chain[0].ExtKeyUsage, []x509.ExtKeyUsage{grant.Purpose().ExtKeyUsage}) ||
 		!slices.Equal(policy.NamesOf(chain[0]).Strings(), grant.Names().Strings()) {
 		return refusal.New(refusal.BadRequest, "the request already holds a certificate that has expired, or is not the one that policy grants").Because(err)
 	}
@@ -164,7 +168,7 @@ func addCondition(request *certsv1.CertificateSigningRequest, kind certsv1.Reque
 
 // tell puts a refusal where `kubectl describe csr` shows it.
 func (c *Controller) tell(ctx context.Context, request *certsv1.CertificateSigningRequest, refused *refusal.Error) {
-	now := metav1.NewTime(c.Pipeline.Now())
+	now := metav1.NewTime(c.Now())
 	_, err := c.Client.CoreV1().Events(metav1.NamespaceDefault).Create(ctx, &corev1.Event{
 		ObjectMeta: metav1.ObjectMeta{Name: "kubelet-ca." + string(request.UID) + "." + now.Format("150405.000000")},
 		InvolvedObject: corev1.ObjectReference{
@@ -174,6 +178,6 @@ func (c *Controller) tell(ctx context.Context, request *certsv1.CertificateSigni
 		Source: corev1.EventSource{Component: kube.EventSource}, FirstTimestamp: now, LastTimestamp: now, Count: 1,
 	}, metav1.CreateOptions{})
 	if err != nil {
-		c.Pipeline.Log.Error("cannot record an Event", "csr", request.Name, "error", err)
+		c.Log.Error("cannot record an Event", "csr", request.Name, "error", err)
 	}
 }

@@ -3,6 +3,7 @@ package csr
 
 import (
 	"context"
+	"log/slog"
 	"sync"
 	"time"
 
@@ -15,10 +16,17 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/server/internal/audit"
+	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
+	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
 )
 
 const (
@@ -26,11 +34,24 @@ const (
 	answerTimeout            = 30 * time.Second
 )
 
+// Pipeline is the part of issuance that the controller uses.
+type Pipeline interface {
+	Facts(context.Context) (*keyset.Snapshot, *policy.Facts, error)
+	Sign(policy.Grant, *audit.Record) (issuance.Issued, error)
+	Refuse(context.Context, *audit.Record, error) *refusal.Error
+}
+
 // A Controller serves for one term of leadership.
 type Controller struct {
 	serverconfig.CSR
-	Client   kubernetes.Interface
-	Pipeline *issuance.Pipeline
+	Client    kubernetes.Interface
+	Pipeline  Pipeline
+	Policy    *policy.Policy
+	Inventory machine.Inventory
+	Nodes     *cluster.View
+	Metrics   *metrics.Metrics
+	Log       *slog.Logger
+	Now       func() time.Time
 
 	informer cache.SharedIndexInformer
 	queue    workqueue.TypedRateLimitingInterface[string]
@@ -66,8 +87,8 @@ func (c *Controller) Run(ctx context.Context) error {
 		})
 	}
 	running.Wait()
-	c.Pipeline.Metrics.CSRPending.Set(0)
-	c.Pipeline.Metrics.CSROldest.Set(0)
+	c.Metrics.CSRPending.Set(0)
+	c.Metrics.CSROldest.Set(0)
 	return nil
 }
 
@@ -95,8 +116,8 @@ func (c *Controller) watch() error {
 
 // concerns reports whether a request is open, and from a requester that the server knows.
 func (c *Controller) concerns(request *certsv1.CertificateSigningRequest) bool {
-	_, virtual := c.Pipeline.Policy.VirtualKubeletFor(request.Spec.Username)
-	return request.Spec.SignerName == certsv1.KubeletServingSignerName && kube.Open(request) && (virtual || filingOf(request).ByNode())
+	_, virtual := c.Policy.VirtualKubeletFor(request.Spec.Username)
+	return request.Spec.SignerName == certsv1.KubeletServingSignerName && kube.Open(request) && (virtual || apiRequestOf(request).ByNode())
 }
 
 func (c *Controller) next(ctx context.Context) bool {
@@ -128,7 +149,7 @@ func (c *Controller) noteFor(uid types.UID) *note {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.notes[uid] == nil {
-		c.notes[uid] = &note{firstSeen: c.Pipeline.Now()}
+		c.notes[uid] = &note{firstSeen: c.Now()}
 	}
 	return c.notes[uid]
 }
@@ -144,10 +165,10 @@ func (c *Controller) takeStock() {
 		if request, ok := object.(*certsv1.CertificateSigningRequest); ok && c.concerns(request) {
 			kept[request.UID] = c.notes[request.UID]
 			pending++
-			oldest = max(oldest, c.Pipeline.Now().Sub(request.CreationTimestamp.Time))
+			oldest = max(oldest, c.Now().Sub(request.CreationTimestamp.Time))
 		}
 	}
 	c.notes = kept
-	c.Pipeline.Metrics.CSRPending.Set(float64(pending))
-	c.Pipeline.Metrics.CSROldest.Set(oldest.Seconds())
+	c.Metrics.CSRPending.Set(float64(pending))
+	c.Metrics.CSROldest.Set(oldest.Seconds())
 }

@@ -10,21 +10,18 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 	"k8s.io/client-go/util/workqueue"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/server/internal/audit"
-	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
-	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 )
 
 // The queue holds only names, and a request can change while it waits there.
 func TestARequestThatWasDeniedWhileItWasQueuedIsNotTakenUp(t *testing.T) {
 	c := &Controller{
 		Client: fake.NewSimpleClientset(), notes: map[types.UID]*note{}, queue: workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[string]()),
-		Pipeline: &issuance.Pipeline{Policy: &policy.Policy{}, Now: func() time.Time {
+		Policy: &policy.Policy{}, Now: func() time.Time {
 			t.Fatal("the controller began to answer the request")
 			return time.Time{}
-		}},
+		},
 	}
 	defer c.queue.ShutDown()
 	expect.OK(t, c.watch())
@@ -37,10 +34,4 @@ func TestARequestThatWasDeniedWhileItWasQueuedIsNotTakenUp(t *testing.T) {
 		c.queue.Add(name)
 		c.next(t.Context())
 	}
-}
-
-func TestNoRequestIsDecidedWithoutTheOperatorsOrders(t *testing.T) {
-	c := &Controller{Pipeline: &issuance.Pipeline{Policy: &policy.Policy{}, Keeper: &keyset.Keeper{}}}
-	_, err := c.decide(t.Context(), &certsv1.CertificateSigningRequest{}, audit.Begin(audit.CSRAPI))
-	expect.Error(t, err, "no keyset yet")
 }

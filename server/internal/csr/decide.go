@@ -11,57 +11,59 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeletca/kubelet-ca/internal/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
+	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
 )
 
-func filingOf(request *certsv1.CertificateSigningRequest) *policy.Filing {
-	filing := &policy.Filing{Username: request.Spec.Username, Groups: request.Spec.Groups, CSR: request.Spec.Request}
+func apiRequestOf(request *certsv1.CertificateSigningRequest) *policy.APIRequest {
+	asked := &policy.APIRequest{Username: request.Spec.Username, Groups: request.Spec.Groups, CSR: request.Spec.Request}
 	for _, usage := range request.Spec.Usages {
-		filing.Usages = append(filing.Usages, string(usage))
+		asked.Usages = append(asked.Usages, string(usage))
 	}
 	if seconds := request.Spec.ExpirationSeconds; seconds != nil {
-		filing.Lifetime = time.Duration(*seconds) * time.Second
+		asked.Lifetime = time.Duration(*seconds) * time.Second
 	}
-	return filing
+	return asked
 }
 
-// decide gathers what policy needs. It reads EC2 afresh each time.
+// decide gathers what policy needs. It asks the inventory afresh each time.
 func (c *Controller) decide(ctx context.Context, request *certsv1.CertificateSigningRequest, record *audit.Record) (policy.Grant, error) {
 	_, facts, err := c.Pipeline.Facts(ctx)
 	if err != nil {
 		return policy.Grant{}, err
 	}
-	if virtual, ok := c.Pipeline.Policy.VirtualKubeletFor(request.Spec.Username); ok {
+	if virtual, ok := c.Policy.VirtualKubeletFor(request.Spec.Username); ok {
 		return c.decideVirtual(ctx, virtual, request, facts, record)
 	}
-	filed, err := policy.CheckNodeFiling(filingOf(request))
+	checked, err := policy.CheckNodeRequest(apiRequestOf(request))
 	if err != nil {
 		return policy.Grant{}, err
 	}
-	record.Node = filed.NodeName()
-	member, err := c.Pipeline.MemberNamed(ctx, filed.NodeName())
+	record.Node = checked.NodeName()
+	member, err := c.Inventory.ByNodeName(ctx, checked.NodeName())
 	if err != nil {
 		return policy.Grant{}, err
 	}
-	record.InstanceID = member.Instance().ID
-	return c.Pipeline.Policy.GrantKubelet(member, filed, facts)
+	record.InstanceID = member.ID
+	return c.Policy.GrantKubelet(member, checked, facts)
 }
 
 func (c *Controller) decideVirtual(ctx context.Context, virtual *policy.VirtualKubelet, request *certsv1.CertificateSigningRequest,
 	facts *policy.Facts, record *audit.Record,
 ) (policy.Grant, error) {
-	nodes := c.Pipeline.Cluster
+	nodes := realNodes{c.Nodes, c.Inventory}
 	if !nodes.Synced() {
 		return policy.Grant{}, refusal.New(refusal.ClusterUnavailable, "the server has not listed the cluster's Nodes yet")
 	}
-	filed, err := c.Pipeline.Policy.CheckVirtualFiling(virtual, filingOf(request), nodes)
+	checked, err := policy.CheckVirtualRequest(virtual, apiRequestOf(request), nodes)
 	if err != nil {
 		return policy.Grant{}, err
 	}
-	record.Node = filed.NodeName()
+	record.Node = checked.NodeName()
 	live, err := c.livePod(ctx, virtual, request.Spec.Extra)
 	if err != nil {
 		return policy.Grant{}, err
@@ -76,14 +78,22 @@ func (c *Controller) decideVirtual(ctx context.Context, virtual *policy.VirtualK
 		// A Node that cannot be seen might be the control plane's.
 		node, known := nodes.Node(live.Spec.NodeName)
 		pod.OnControlPlane = !known || node.ControlPlane
-		host, err := c.Pipeline.MemberNamed(ctx, live.Spec.NodeName)
+		host, err := c.Inventory.ByNodeName(ctx, live.Spec.NodeName)
 		if err != nil {
 			return policy.Grant{}, err
 		}
-		pod.Host, record.InstanceID = &host, host.Instance().ID
+		pod.Host, record.InstanceID = host, host.ID
 	}
-	return c.Pipeline.Policy.GrantVirtual(virtual, pod, filed, nodes, facts)
+	return c.Policy.GrantVirtual(virtual, pod, checked, nodes, facts)
 }
+
+// realNodes adds to the cluster's real Nodes the names that a machine may take one day.
+type realNodes struct {
+	*cluster.View
+	inventory machine.Inventory
+}
+
+func (r realNodes) IsReal(name string) bool { return r.View.IsReal(name) || r.inventory.Owns(name) }
 
 // livePod returns the pod that the API server says the requester's token was bound to.
 func (c *Controller) livePod(ctx context.Context, virtual *policy.VirtualKubelet, extra map[string]certsv1.ExtraValue) (*corev1.Pod, error) {

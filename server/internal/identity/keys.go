@@ -1,3 +1,4 @@
+// Package identity finds out which node a certificate belongs to, when a caller has shown that it holds the key.
 package identity
 
 import (

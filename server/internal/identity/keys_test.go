@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
 

@@ -1,144 +1,122 @@
-// Package issuance is the one way to a certificate:
+// Package issuance is the one way to a certificate.
 //
-//	caller, inventory, policy, authority, audit
-//
-// Each stage returns a type that the next one needs, so none can be skipped.
+// The Pipeline finds out who is calling and which machine that is, and asks policy for a grant. The
+// Signer takes nothing but a grant, and only policy can fill one in. The Recorder audits each outcome.
 package issuance
 
 import (
 	"context"
-	"crypto/x509"
-	"log/slog"
 	"net/netip"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/inventory"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/provider"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/text"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
-	"github.com/kubeletca/kubelet-ca/server/internal/authority"
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
 	"github.com/kubeletca/kubelet-ca/server/internal/identity"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
-	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
 )
 
-// A Pipeline holds the stages.
+// A Pipeline answers agents' requests.
 type Pipeline struct {
-	Sources   *guard.Sources
-	STS       *identity.STS
-	Inventory *inventory.Inventory
-	Cluster   *cluster.View
-	Policy    *policy.Policy
-	Keeper    *keyset.Keeper
-	Audit     *audit.Log
-	Sampler   *audit.Sampler
-	Metrics   *metrics.Metrics
-	Log       *slog.Logger
-	Now       func() time.Time
-	// HostAddresses are what a connection from loopback stands for.
-	HostAddresses func() []netip.Addr
+	sources   *guard.Sources
+	verifier  provider.Verifier
+	inventory machine.Inventory
+	view      *cluster.View
+	policy    *policy.Policy
+	signer    *Signer
+	now       func() time.Time
+	// hostAddresses are what a connection from loopback stands for.
+	hostAddresses func() []netip.Addr
 }
 
-// Issued is a certificate that is in the audit log.
-type Issued struct {
-	// Chain is leaf first.
-	Chain []*x509.Certificate
-	// Keyset is the one that it was signed under.
-	Keyset *keyset.Snapshot
+// NewPipeline returns a Pipeline.
+func NewPipeline(sources *guard.Sources, p provider.Provider, view *cluster.View, rules *policy.Policy, signer *Signer, hostAddresses func() []netip.Addr) *Pipeline {
+	return &Pipeline{sources: sources, verifier: p, inventory: p, view: view, policy: rules, signer: signer, now: signer.keeper.Now, hostAddresses: hostAddresses}
 }
 
-// Sign is the end of the pipeline.
-func (p *Pipeline) Sign(grant policy.Grant, record *audit.Record) (Issued, error) {
-	keys, err := p.Keeper.Require()
+// Issue answers the Issue RPC. The checks that cost nothing come first, and calls to the provider last.
+func (p *Pipeline) Issue(ctx context.Context, source netip.Addr, call *pb.IssueRequest, record *audit.Record) (Issued, error) {
+	if len(call.GetKeyProofs()) > proof.MaxKeyProofs {
+		return Issued{}, refusal.New(refusal.BadRequest, "the request has more than %d key proofs", proof.MaxKeyProofs)
+	}
+	claim, err := p.verifier.Screen(call.GetIdentity(), p.now())
 	if err != nil {
 		return Issued{}, err
 	}
-	leaf, err := p.SignWith(keys, keys.Active(), grant, record)
+	request, err := policy.ParseRequest(call.GetCsr())
 	if err != nil {
 		return Issued{}, err
 	}
-	return Issued{Chain: append([]*x509.Certificate{leaf}, keys.ActiveChain(p.Now())...), Keyset: keys}, nil
-}
-
-// SignWith is the only place where a leaf is signed. It returns none that is not in the audit log.
-func (p *Pipeline) SignWith(keys *keyset.Snapshot, ca *keyset.CA, grant policy.Grant, record *audit.Record) (*x509.Certificate, error) {
-	now := p.Now()
-	key, err := keys.Signer(ca, now)
+	caller, err := p.identify(ctx, source, claim, call.GetCsr())
 	if err != nil {
-		return nil, refusal.New(refusal.SignerUnavailable, "the server's CA cannot sign").Because(err)
+		return Issued{}, err
 	}
-	issuer := authority.NewIssuer(ca.Chain, key)
-	leaf, err := issuer.Sign(grant, now)
+	// Not before: anyone with a cloud account can prove some name, and must count as a stranger.
+	record.Caller, record.InstanceID = caller.Name, caller.MachineID
+	m, err := p.inventory.ByCaller(ctx, caller)
 	if err != nil {
-		return nil, refusal.New(refusal.SignerUnavailable, "the server's CA could not sign this certificate").Because(err)
+		return Issued{}, err
 	}
-
-	entry := *record
-	entry.Event, entry.Certificate = audit.Issued, audit.Describe(leaf, string(ca.ID))
-	if err := p.Audit.Write(entry); err != nil {
-		return nil, AuditFailed(err)
+	keys, facts, err := p.Facts(ctx)
+	if err != nil {
+		return Issued{}, err
 	}
-	p.Metrics.Issued.WithLabelValues(string(record.Door)).Inc()
-	p.Log.Info("issued", "requestID", record.RequestID, "door", record.Door, "subject", leaf.Subject.CommonName, "notAfter", leaf.NotAfter)
-	if issuer.NotAfter.Before(now.Add(grant.Lifetime())) {
-		p.Metrics.Shortened.Inc()
-		p.Log.Warn("the certificate was cut short, because its CA expires first; rotate the CA",
-			"requestID", record.RequestID, "ca", ca.ID, "caExpires", text.Time(issuer.NotAfter))
+	grant, keyCheck, err := p.policy.GrantAgent(m, request, p.evidence(source, call, m, keys), facts)
+	if err != nil {
+		return Issued{}, err
 	}
-	return leaf, nil
-}
-
-// AuditFailed is the refusal of anything that could not be recorded.
-func AuditFailed(cause error) error {
-	return refusal.New(refusal.AuditUnavailable, "the server cannot write its audit log, and does nothing that it cannot record").Because(cause)
-}
-
-// Refuse counts a refusal and, unless there are too many like it, logs and audits it.
-func (p *Pipeline) Refuse(ctx context.Context, record *audit.Record, err error) *refusal.Error {
-	refused := refusal.From(err)
-	p.Metrics.Refusals.WithLabelValues(string(record.Door), string(refused.Reason)).Inc()
-	entry := *record
-	entry.Event, entry.Reason, entry.Detail = audit.Refused, refused.Reason, refused.Detail
-	if !p.Sampler.Keep(&entry, p.Now()) {
-		return refused
-	}
-	attrs := []slog.Attr{
-		slog.String("requestID", entry.RequestID), slog.String("door", string(entry.Door)), slog.String("reason", string(entry.Reason)),
-		slog.String("detail", entry.Detail), slog.String("caller", entry.Caller), slog.String("source", entry.Source),
-	}
-	if refused.Cause != nil {
-		attrs = append(attrs, slog.String("cause", text.Clip(refused.Cause.Error(), 1024)))
-	}
-	p.Log.LogAttrs(ctx, slog.LevelWarn, "refused", attrs...)
-	// A record of this refusal would have to fit where the last one did not.
-	if refused.Reason != refusal.AuditUnavailable {
-		if err := p.Audit.Write(entry); err != nil {
-			p.Log.Error("cannot audit a refusal", "requestID", entry.RequestID, "error", err)
-		}
-	}
-	return refused
+	record.Node, record.KeyCheck = grant.Node(), keyCheck
+	return p.signer.Sign(grant, record)
 }
 
 // Facts returns what policy needs to know, once the server knows it.
 func (p *Pipeline) Facts(ctx context.Context) (*keyset.Snapshot, *policy.Facts, error) {
-	keys, err := p.Keeper.Require()
+	keys, err := p.signer.keeper.Require()
 	if err != nil {
 		return nil, nil, err
 	}
-	if err := p.Cluster.Wait(ctx); err != nil {
+	if err := p.view.Wait(ctx); err != nil {
 		return nil, nil, err
 	}
-	return keys, p.Cluster.Facts(keys.Orders, p.Now()), nil
+	return keys, p.view.Facts(keys.Orders, p.now()), nil
 }
 
-// MemberNamed reads EC2 for the instance behind a node name.
-func (p *Pipeline) MemberNamed(ctx context.Context, node string) (policy.Member, error) {
-	found, err := p.Inventory.Find(ctx, p.Policy.Queries(node)...)
+// identify has the provider verify a claim, unless its source has sent too many bad ones.
+func (p *Pipeline) identify(ctx context.Context, source netip.Addr, claim provider.Claim, csr []byte) (machine.Caller, error) {
+	done, err := p.sources.Prove(source)
 	if err != nil {
-		return policy.Member{}, err
+		return machine.Caller{}, err
 	}
-	return p.Policy.MemberNamed(node, found)
+	defer func() { done(err != nil && isJunk(refusal.ReasonOf(err))) }()
+	caller, err := claim(ctx, p.policy.Cluster, csr)
+	return caller, err
+}
+
+// isJunk tells a caller's fault from STS's or ours.
+func isJunk(reason refusal.Reason) bool {
+	return reason != refusal.STSUnavailable && reason != refusal.Overloaded
+}
+
+// evidence leaves out key proofs that do not verify: a node sends all that it has, and some may be a baked image's.
+func (p *Pipeline) evidence(source netip.Addr, call *pb.IssueRequest, m *machine.Machine, keys *keyset.Snapshot) *policy.Evidence {
+	e := &policy.Evidence{Sources: []netip.Addr{source}}
+	if source.IsLoopback() && p.policy.SourceAddress != policy.IgnoreSource {
+		e.Sources = p.hostAddresses()
+	}
+	e.Nodes, e.NodesKnown = p.view.LastKnown(m.NodeNames())
+	anchors := identity.Anchors{CAs: keys.CAs, ClientCAs: p.view.ClientCAs()}
+	for _, keyProof := range call.GetKeyProofs() {
+		if chain, err := proof.VerifyKey(keyProof, proof.ForIssue, p.policy.Cluster, call.GetCsr()); err == nil {
+			if key, genuine := anchors.HeldKey(chain, p.now()); genuine {
+				e.Keys = append(e.Keys, key)
+			}
+		}
+	}
+	return e
 }

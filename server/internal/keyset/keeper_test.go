@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
 

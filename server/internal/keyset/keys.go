@@ -6,13 +6,14 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/aws/aws-sdk-go-v2/aws"
-
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
 // Keys opens the keys that a keyset refers to.
-type Keys struct{ AWS aws.Config }
+type Keys struct {
+	// OpenRemote opens a key that a provider's key service holds.
+	OpenRemote func(ctx context.Context, reference string) (crypto.Signer, error)
+}
 
 // Open returns a signer that is known to work.
 func (k Keys) Open(ctx context.Context, key Key) (crypto.Signer, error) {
@@ -20,7 +21,7 @@ func (k Keys) Open(ctx context.Context, key Key) (crypto.Signer, error) {
 	case key.File != "":
 		return pkiutil.ReadPrivateKey(key.File)
 	case key.KMS != "":
-		return openKMS(ctx, k.AWS, key.KMS)
+		return k.OpenRemote(ctx, key.KMS)
 	case key.Generated != "":
 		return pkiutil.ParsePrivateKey([]byte(key.Generated))
 	}

@@ -1,19 +1,13 @@
 package keyset_test
 
 import (
-	"crypto/x509"
-	"encoding/json"
 	"fmt"
-	"net/http"
-	"net/http/httptest"
 	"os"
 	"testing"
 	"time"
 
-	"github.com/aws/aws-sdk-go-v2/aws"
-
-	"github.com/kubeletca/kubelet-ca/internal/expect"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
 
@@ -54,26 +48,4 @@ func TestAReplicaCannotSignWithACAThatIsExpiredOrRetired(t *testing.T) {
 	l.commit(t, keeper)
 	_, err = keeper.Current().Signer(second, now)
 	expect.Error(t, err, "has no key")
-}
-
-func TestAKMSKeyIsNamedByItsOwnARNAndMustSign(t *testing.T) {
-	public := testpki.Must(x509.MarshalPKIXPublicKey(testpki.Key().Public()))
-	kms := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.Header.Get("X-Amz-Target") == "TrentService.GetPublicKey" {
-			_ = json.NewEncoder(w).Encode(map[string][]byte{"PublicKey": public})
-			return
-		}
-		http.Error(w, `{"__type":"AccessDeniedException"}`, http.StatusBadRequest)
-	}))
-	defer kms.Close()
-	keys := keyset.Keys{AWS: aws.Config{Region: "us-west-2", BaseEndpoint: &kms.URL, Credentials: aws.AnonymousCredentials{}}}
-	for arn, says := range map[string]string{
-		"arn:aws:kms:us-west-2:111122223333:key/1":    "AccessDeniedException",
-		"arn:aws:kms:us-west-2:111122223333:alias/ca": "is not a KMS key's ARN",
-		"arn:aws:s3:us-west-2:111122223333:key/1":     "is not a KMS key's ARN",
-		"alias/ca": "is not a KMS key's ARN",
-	} {
-		_, err := keys.Open(t.Context(), keyset.Key{KMS: arn})
-		expect.Error(t, err, says)
-	}
 }

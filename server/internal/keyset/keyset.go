@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/text"
+	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
@@ -133,7 +133,7 @@ func New(chain []*x509.Certificate, key Key, now time.Time) *Keyset {
 // Parse reads a stored keyset. Its errors wrap ErrUnreadable, and read on from the keyset's name.
 func Parse(data []byte) (*Keyset, error) {
 	damaged := func(err error) error { return fmt.Errorf("is damaged (%w); %w", err, ErrUnreadable) }
-	data = text.Normalize(data)
+	data = textfile.Normalize(data)
 	var header struct {
 		FormatVersion int `json:"formatVersion"`
 	}

@@ -9,11 +9,12 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/kubeletca/kubelet-ca/internal/expect"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/testpki"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/server/internal/authority"
+	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
 
@@ -64,7 +65,7 @@ func (w *world) stage(t *rapid.T) {
 }
 
 func (w *world) check(t *rapid.T) {
-	_, request, _ := policy.NewOwnRequest()
+	_, request, _ := issuance.NewOwnRequest()
 	for _, keeper := range w.replicas {
 		s, now := keeper.Current(), time.Now()
 		if len(s.In(keyset.Active)) != 1 || !slices.ContainsFunc(s.Bundle(), s.Active().Cert().Equal) {

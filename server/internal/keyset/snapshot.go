@@ -8,13 +8,9 @@ import (
 	"slices"
 	"time"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
-
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/proof"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
-	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
 // A Snapshot is a keyset with the keys that this replica could open. It never changes.
@@ -79,11 +75,6 @@ func (s *Snapshot) HandshakeCA(now time.Time) *CA {
 // ActiveChain returns what follows a leaf that is signed now.
 func (s *Snapshot) ActiveChain(now time.Time) []*x509.Certificate {
 	return slices.DeleteFunc(slices.Clone(s.chain), func(cert *x509.Certificate) bool { return now.After(cert.NotAfter) })
-}
-
-// TrustBundle returns the bundle as messages carry it.
-func (k *Keyset) TrustBundle() *pb.TrustBundle {
-	return &pb.TrustBundle{Certificates: proof.EncodeChain(k.Bundle()), ChangedAt: timestamppb.New(k.BundleChangedAt)}
 }
 
 // Outdated reports whether a certificate that the server keeps for itself or an

@@ -9,7 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/kubeletca/kubelet-ca/internal/filelock"
+	"github.com/kubeletca/kubelet-ca/internal/host/filelock"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 

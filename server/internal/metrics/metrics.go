@@ -6,9 +6,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/kubeletca/kubelet-ca/internal/awsconf"
+	"github.com/kubeletca/kubelet-ca/internal/config/version"
+	"github.com/kubeletca/kubelet-ca/internal/provider"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/version"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 )
 
@@ -73,20 +73,9 @@ func New() *Metrics {
 	return m
 }
 
-// ObserveAWS returns a function that counts the calls to a service.
-func (m *Metrics) ObserveAWS(service string) func(error) {
-	return func(err error) {
-		outcome := "error"
-		switch reason := refusal.ReasonOf(err); {
-		case err == nil:
-			outcome = "ok"
-		case awsconf.Throttled(err):
-			outcome = "throttled"
-		case reason != "" && reason != refusal.STSUnavailable:
-			outcome = "rejected"
-		}
-		m.AWSCalls.WithLabelValues(service, outcome).Inc()
-	}
+// ObserveCall counts a call to one of the provider's services.
+func (m *Metrics) ObserveCall(service string, outcome provider.Outcome) {
+	m.AWSCalls.WithLabelValues(service, string(outcome)).Inc()
 }
 
 // Bool returns 1 for true.

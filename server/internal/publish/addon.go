@@ -15,9 +15,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
@@ -31,9 +31,11 @@ const secretLag = 5 * time.Minute
 
 // Addons keeps each add-on's TLS Secret and APIService current.
 type Addons struct {
-	API      *cluster.API
-	Pipeline *issuance.Pipeline
-	List     []serverconfig.Addon
+	API    *cluster.API
+	Policy *policy.Policy
+	Signer *issuance.Signer
+	Now    func() time.Time
+	List   []serverconfig.Addon
 }
 
 // Sync does what is due for every add-on.
@@ -71,7 +73,7 @@ func (a *Addons) syncSecret(ctx context.Context, addon serverconfig.Addon, k *ke
 		return err
 	case !kube.IsOwned(&secret.ObjectMeta):
 		return fmt.Errorf("the Secret %s is someone else's; delete it, or label it %s=kubelet-ca", addon.Secret, kube.ManagedByLabel)
-	case isCurrent(secret, addon, k, a.Pipeline.Now()):
+	case isCurrent(secret, addon, k, a.Now()):
 		return nil
 	}
 	write := func(dryRun ...string) (err error) {
@@ -94,13 +96,13 @@ func (a *Addons) syncSecret(ctx context.Context, addon serverconfig.Addon, k *ke
 }
 
 func (a *Addons) issue(addon serverconfig.Addon) (map[string][]byte, error) {
-	key, request, err := policy.NewOwnRequest()
+	key, request, err := issuance.NewOwnRequest()
 	if err != nil {
 		return nil, err
 	}
 	record := audit.Begin(audit.Addon)
 	record.Object = addon.Service.Namespace + "/" + addon.Secret
-	issued, err := a.Pipeline.Sign(a.Pipeline.Policy.GrantAddon(addon.Service, request), record)
+	issued, err := a.Signer.Sign(a.Policy.GrantAddon(addon.Service, request), record)
 	if err != nil {
 		return nil, err
 	}
@@ -125,7 +127,7 @@ func (a *Addons) syncAPIService(ctx context.Context, addon serverconfig.Addon, k
 		return err
 	}
 	spec := kube.ReadAPIService(object)
-	want := pkiutil.EncodeCertificates(k.BundleWithRetired(a.Pipeline.Now().Add(-secretLag))...)
+	want := pkiutil.EncodeCertificates(k.BundleWithRetired(a.Now().Add(-secretLag))...)
 	switch {
 	case spec.Service != addon.Service.String():
 		return fmt.Errorf("the APIService %s is for the Service %q", addon.APIService, spec.Service)

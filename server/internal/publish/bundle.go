@@ -15,8 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
-	"github.com/kubeletca/kubelet-ca/internal/serverconfig"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
@@ -67,13 +67,4 @@ func ConfigMaps(ctx context.Context, client kubernetes.Interface, namespaces []s
 		}
 	}
 	return errors.Join(failures...)
-}
-
-// PublishedAt returns when a namespace's ConfigMap came to hold k's bundle, or zero if it does not hold it.
-func PublishedAt(ctx context.Context, client kubernetes.Interface, namespace string, k *keyset.Keyset) (time.Time, error) {
-	object, err := client.CoreV1().ConfigMaps(namespace).Get(ctx, serverconfig.BundleName, metav1.GetOptions{})
-	if err != nil || object.Data[serverconfig.BundleKey] != string(pkiutil.EncodeCertificates(k.Bundle()...)) {
-		return time.Time{}, err
-	}
-	return time.Parse(time.RFC3339Nano, object.Annotations[serverconfig.BundlePublishedAt])
 }

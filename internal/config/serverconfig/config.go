@@ -1,0 +1,199 @@
+// Package serverconfig is the server's configuration. `doctor --preflight` reads it too.
+package serverconfig
+
+import (
+	"net/netip"
+	"path/filepath"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/config/settings"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
+)
+
+// Defaults that the admin CLI shares.
+const (
+	DefaultSocket    = "/run/kubelet-ca/admin.sock"
+	DefaultNamespace = "kube-system"
+	// BundleName is the ConfigMap, in the server's namespace, that always holds the bundle under BundleKey.
+	BundleName = "kubelet-ca-bundle"
+	BundleKey  = "ca.crt"
+	// BundlePublishedAt is the ConfigMap's annotation that says when its bundle last changed.
+	BundlePublishedAt = "kubelet-ca.internal/published-at"
+)
+
+// Config is every setting of kubelet-ca-server.
+type Config struct {
+	ClusterName string            `key:"clusterName" flag:"cluster-name" help:"the cluster's name, which agents sign into their proofs (required)"`
+	NodeRoles   []membership.Role `key:"nodeRoles" flag:"node-role" help:"ARNs of the IAM roles that nodes have (required)"`
+	CACert      string            `key:"caCert" flag:"ca-cert" help:"the CA certificate that seeds an empty keyset"`
+	CAKey       string            `key:"caKey" flag:"ca-key" help:"that CA's key, which stays in its file"`
+	Lifetime    time.Duration     `key:"lifetime" flag:"lifetime" help:"how long a certificate lasts"`
+	Listen      string            `key:"listen" flag:"listen" help:"the gRPC address"`
+	HTTPListen  string            `key:"httpListen" flag:"http-listen" help:"the address of /metrics, /healthz and /readyz; empty for none"`
+	AdminSocket string            `key:"adminSocket" flag:"admin-socket" help:"the admin Unix socket; empty for none. With another state directory, the default is admin.sock in it"`
+	StateDir    string            `key:"stateDir" flag:"state-dir" help:"where the keyset, its cache and the audit log are kept"`
+	Kubeconfig  string            `key:"kubeconfig" flag:"kubeconfig" help:"how to reach the Kubernetes API. Unset: the pod's service account, or no API"`
+	Namespace   string            `key:"namespace" flag:"namespace" help:"the namespace of the keyset's Secret, the Leases and the bundle's ConfigMap"`
+	Replica     string            `key:"replica" help:"this replica's name; the host name by default"`
+	Advertise   string            `key:"advertise" help:"the HOST or HOST:PORT at which the admin CLI reaches this replica; found by default"`
+
+	Log    settings.Log `key:"log"`
+	Audit  Audit        `key:"audit"`
+	STS    STS          `key:"sts"`
+	Policy Policy       `key:"policy"`
+	CSR    CSR          `key:"csr"`
+	Keyset Keyset       `key:"keyset"`
+	Bundle Bundle       `key:"bundle"`
+	Addons []Addon      `key:"addons" help:"Services to keep a TLS Secret for"`
+	Limits Limits       `key:"limits"`
+}
+
+// Policy says who gets which names. Replicas compare a hash of it, so its fields keep their order.
+type Policy struct {
+	SourceAddress policy.SourceAddress `key:"sourceAddress" help:"require: a node must connect from one of its primary addresses. ignore: for NAT, and load balancers that hide the source"`
+	ClusterTags   []membership.Tag     `key:"clusterTags" help:"tags that an instance must all have, as KEY or KEY=VALUE. With neither this nor vpcs: kubernetes.io/cluster/NAME"`
+	VPCs          []string             `key:"vpcs" help:"VPC IDs, one of which an instance must be in"`
+	NodeDomains   []machine.Domain     `key:"nodeDomains" help:"domains under which a node may use its instance ID or the first label of its private DNS name"`
+	NameTag       membership.NameTag   `key:"nameTag"`
+	ReservedNames []policy.Reservation `key:"reservedNames" help:"names, *.suffixes, addresses and CIDRs that no node may have"`
+	ServiceCIDRs  []netip.Prefix       `key:"serviceCIDRs" help:"the cluster's Service ranges, besides those that the Kubernetes API reports"`
+	APIServerCert string               `key:"apiServerCert" help:"the API server's certificate, whose names are reserved; read if it exists"`
+}
+
+// Audit says where audit records go.
+type Audit struct {
+	File   string `key:"file" help:"the audit log; audit.jsonl in the state directory by default"`
+	Stdout bool   `key:"stdout" help:"also write audit records to stdout"`
+}
+
+// STS says which further hosts may answer for STS.
+type STS struct {
+	ExtraHosts []string `key:"extraHosts" help:"further STS hosts that nodes may sign for, such as a VPC endpoint's. The server believes what they answer"`
+}
+
+// CSR configures the CSR controller.
+type CSR struct {
+	Mode            CSRMode                 `key:"mode" help:"observe: only log. issue: never deny. enforce: issue and deny"`
+	Workers         int                     `key:"workers" help:"requests answered at once"`
+	DenyAfter       time.Duration           `key:"denyAfter" help:"how long EC2 or a pod's status may lag behind a request before it is denied"`
+	VirtualKubelets []policy.VirtualKubelet `key:"virtualKubelets" help:"service accounts that run virtual kubelets"`
+}
+
+// CSRMode is how much the CSR controller does.
+type CSRMode string
+
+// The values of csr.mode.
+const (
+	Observe CSRMode = "observe"
+	Issue   CSRMode = "issue"
+	Enforce CSRMode = "enforce"
+)
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (m *CSRMode) UnmarshalText(value []byte) error {
+	return settings.Choose(m, value, Observe, Issue, Enforce)
+}
+
+// Keyset says where the keyset is stored.
+type Keyset struct {
+	Store Store `key:"store" help:"directory: for one server. secret: for several"`
+}
+
+// Store is a kind of keyset store.
+type Store string
+
+// The values of keyset.store.
+const (
+	Directory Store = "directory"
+	Secret    Store = "secret"
+)
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (s *Store) UnmarshalText(value []byte) error {
+	return settings.Choose(s, value, Directory, Secret)
+}
+
+// Bundle says where the trust bundle is published.
+type Bundle struct {
+	File       string   `key:"file" help:"where each replica writes the bundle; bundle/ca.crt in the state directory by default"`
+	Namespaces []string `key:"namespaces" help:"further namespaces that get the ConfigMap kubelet-ca-bundle"`
+}
+
+// An Addon is a Service whose certificate the server keeps.
+type Addon struct {
+	Service    policy.ObjectName `key:"service" help:"NAMESPACE/NAME"`
+	Secret     string            `key:"secret" help:"the TLS Secret to keep, in that namespace"`
+	APIService string            `key:"apiService" help:"an APIService whose caBundle to keep"`
+}
+
+// Limits bound what callers can cost.
+type Limits struct {
+	PerSourceRate        int `key:"perSourceRate" help:"requests per second from one address, with a burst of ten times that. 0: 2, or no limit where policy.sourceAddress is ignore"`
+	PerSourceConnections int `key:"perSourceConnections" help:"open connections from one address. 0: 16, or no limit where policy.sourceAddress is ignore"`
+	Connections          int `key:"connections" help:"open connections in all; more wait to be accepted"`
+	STSRate              int `key:"stsRate" help:"STS calls per second, of the account's 600"`
+	EC2Rate              int `key:"ec2Rate" help:"DescribeInstances calls per second, of the account's 20"`
+	EC2Batch             int `key:"ec2Batch" help:"instances in one DescribeInstances call"`
+}
+
+// Default returns the settings of a kubeadm control-plane host.
+func Default() Config {
+	return Config{
+		CACert:      "/etc/kubernetes/pki/ca.crt",
+		CAKey:       "/etc/kubernetes/pki/ca.key",
+		Lifetime:    30 * 24 * time.Hour,
+		Listen:      ":8447",
+		HTTPListen:  "127.0.0.1:8448",
+		AdminSocket: DefaultSocket,
+		StateDir:    "/var/lib/kubelet-ca",
+		Namespace:   DefaultNamespace,
+		Log:         settings.Log{Format: settings.LogText},
+		Policy:      Policy{SourceAddress: policy.RequireSource, APIServerCert: "/etc/kubernetes/pki/apiserver.crt"},
+		CSR:         CSR{Mode: Enforce, Workers: 64, DenyAfter: 30 * time.Second},
+		Keyset:      Keyset{Store: Directory},
+		Limits:      Limits{Connections: 320, STSRate: 550, EC2Rate: 8, EC2Batch: 200},
+	}
+}
+
+// AuditFile returns the audit log's path.
+func (c *Config) AuditFile() string { return c.orInState(c.Audit.File, "audit.jsonl") }
+
+// BundleFile returns the published bundle's path.
+func (c *Config) BundleFile() string { return c.orInState(c.Bundle.File, "bundle/ca.crt") }
+
+// Socket returns the admin socket's path. A server with a state directory of its own must not take another's socket.
+func (c *Config) Socket() string {
+	if c.AdminSocket == DefaultSocket && filepath.Clean(c.StateDir) != Default().StateDir {
+		return filepath.Join(c.StateDir, "admin.sock")
+	}
+	return c.AdminSocket
+}
+
+func (c *Config) orInState(path, name string) string {
+	if path != "" {
+		return path
+	}
+	return filepath.Join(c.StateDir, name)
+}
+
+// Membership returns the rules for EC2 instances that c describes.
+func (c *Config) Membership(region string) *membership.Rules {
+	return &membership.Rules{
+		Cluster: c.ClusterName, Region: region, Roles: c.NodeRoles,
+		ClusterTags: c.Policy.ClusterTags, VPCs: c.Policy.VPCs, NodeDomains: c.Policy.NodeDomains, NameTag: c.Policy.NameTag,
+	}
+}
+
+// Rules returns the policy that c describes.
+func (c *Config) Rules() *policy.Policy {
+	rules := &policy.Policy{
+		Cluster: c.ClusterName, Lifetime: c.Lifetime, VirtualKubelets: c.CSR.VirtualKubelets,
+		SourceAddress: c.Policy.SourceAddress, ReservedNames: c.Policy.ReservedNames, ServiceCIDRs: c.Policy.ServiceCIDRs,
+	}
+	for _, addon := range c.Addons {
+		rules.Addons = append(rules.Addons, addon.Service)
+	}
+	return rules
+}

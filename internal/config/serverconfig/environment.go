@@ -1,0 +1,32 @@
+package serverconfig
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/kubeletca/kubelet-ca/internal/provider"
+)
+
+// A ProviderOpener returns the provider for a config. It must not need the provider to be up.
+type ProviderOpener func(context.Context, *Config, provider.Observer) (provider.Provider, error)
+
+// Environment is what the server is given besides its settings.
+type Environment struct {
+	OpenProvider ProviderOpener
+	Log          *slog.Logger
+	Stdout       io.Writer
+	// InCluster lets the server use its pod's service account. The demo must not, wherever it runs.
+	InCluster bool
+
+	// The rest are for tests, and default to the real thing.
+	Now           func() time.Time
+	HostAddresses func() []netip.Addr
+	Kubernetes    kubernetes.Interface
+	Dynamic       dynamic.Interface
+}

@@ -1,0 +1,66 @@
+package serverconfig
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
+)
+
+// minLifetime leaves a kubelet, which renews as late as 90%, one second to do it.
+const minLifetime = 10 * time.Second
+
+// Validate returns every problem of c, one a line.
+func (c *Config) Validate() error {
+	problems := []error{policy.CheckClusterName(c.ClusterName), c.Membership("").Validate()}
+	need := func(ok bool, format string, args ...any) {
+		if !ok {
+			problems = append(problems, fmt.Errorf(format, args...))
+		}
+	}
+	need(len(c.NodeRoles) > 0, "no node role: set --node-role or nodeRoles")
+	need(c.Lifetime >= minLifetime, "lifetime is %s, and must be at least %s", c.Lifetime, minLifetime)
+	need(c.StateDir != "", "stateDir is empty")
+	need(isHostPort(c.Listen), "listen: %q is not HOST:PORT or :PORT", c.Listen)
+	need(c.HTTPListen == "" || isHostPort(c.HTTPListen), "httpListen: %q is not HOST:PORT or :PORT", c.HTTPListen)
+	need(c.Replica == "" || machine.ValidName(c.Replica), "replica: %q is not a lower-case DNS name", c.Replica)
+	for _, namespace := range append([]string{c.Namespace}, c.Bundle.Namespaces...) {
+		need(machine.ValidName(namespace), "%q is not a namespace's name", namespace)
+	}
+	for _, host := range c.STS.ExtraHosts {
+		need(host != "" && !strings.ContainsAny(host, "/*@ "), "sts.extraHosts: %q is not a plain host name", host)
+	}
+	need(c.CSR.Workers > 0, "csr.workers must be at least 1")
+	need(c.CSR.DenyAfter >= 0, "csr.denyAfter is negative")
+	for i, v := range c.CSR.VirtualKubelets {
+		need(v.ServiceAccount.Name != "" && len(v.NodeNames) > 0, "csr.virtualKubelets[%d] needs serviceAccount and nodeNames", i)
+		need(len(v.PodCIDRs) > 0 || v.HostIP, "csr.virtualKubelets[%d] needs podCIDRs or hostIP", i)
+		same := func(o policy.VirtualKubelet) bool { return o.ServiceAccount == v.ServiceAccount }
+		need(!slices.ContainsFunc(c.CSR.VirtualKubelets[:i], same), "csr.virtualKubelets lists %s twice", v.ServiceAccount)
+		for _, pattern := range v.NodeNames {
+			_, err := path.Match(pattern, "")
+			need(err == nil, "csr.virtualKubelets[%d].nodeNames: %q is malformed", i, pattern)
+		}
+	}
+	for i, addon := range c.Addons {
+		need(addon.Service.Name != "" && machine.ValidName(addon.Secret), "addons[%d] needs service and secret", i)
+		need(addon.Service.String() != "default/kubernetes", "addons[%d]: default/kubernetes is the API server", i)
+	}
+	l := c.Limits
+	need(l.PerSourceRate >= 0 && l.PerSourceConnections >= 0, "a per-source limit is negative")
+	need(l.Connections > 0 && l.STSRate > 0 && l.EC2Rate > 0, "limits.connections, stsRate and ec2Rate must be at least 1")
+	need(l.EC2Batch > 0 && l.EC2Batch <= membership.MaxBatch, "limits.ec2Batch must be from 1 to %d", membership.MaxBatch)
+	return errors.Join(problems...)
+}
+
+func isHostPort(address string) bool {
+	_, _, err := net.SplitHostPort(address)
+	return err == nil
+}

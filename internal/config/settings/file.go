@@ -1,0 +1,154 @@
+package settings
+
+import (
+	"bytes"
+	"encoding"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"reflect"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/viper"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
+)
+
+// readFile checks the file against the config's type before viper sees it.
+// Viper ignores unknown keys, folds their case, and forgets line numbers.
+func readFile(v *viper.Viper, file string, config reflect.Type) error {
+	data, err := os.ReadFile(file)
+	if err != nil {
+		return fmt.Errorf("reading the config: %w", err)
+	}
+	data = textfile.Normalize(data)
+	if err := readYAML(v, data, config); err != nil {
+		return fmt.Errorf("%s: %w", file, textfile.Explain(err, data))
+	}
+	return nil
+}
+
+func readYAML(v *viper.Viper, data []byte, config reflect.Type) error {
+	var found *yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
+		var document yaml.Node
+		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return err
+		}
+		if root := document.Content[0]; root.Tag != "!!null" {
+			if found != nil {
+				return fmt.Errorf("line %d: a second YAML document; keep one", root.Line)
+			}
+			found = root
+		}
+	}
+	if found == nil {
+		return nil
+	}
+	if err := check(found, config, ""); err != nil {
+		return err
+	}
+	var values map[string]any
+	if err := found.Decode(&values); err != nil {
+		return err
+	}
+	return v.MergeConfigMap(values)
+}
+
+func check(node *yaml.Node, want reflect.Type, path string) error {
+	if node.Kind == yaml.AliasNode {
+		node = node.Alias
+	}
+	fail := func(problem string) error {
+		return fmt.Errorf("line %d: %s: %s", node.Line, strings.TrimPrefix(path, "."), problem)
+	}
+	switch {
+	case node.Tag == "!!null":
+		if want == reflect.TypeFor[string]() {
+			node.SetString("")
+		}
+		return nil
+	case isSection(want):
+		if node.Kind != yaml.MappingNode {
+			return fmt.Errorf("line %d: want `key: value` pairs%s", node.Line, strings.Replace(path, ".", " under ", 1))
+		}
+		return checkSection(node, want, path)
+	case want.Kind() == reflect.Slice:
+		if node.Kind == yaml.ScalarNode && !isSection(want.Elem()) {
+			node.Tag = "!!str"
+			return nil
+		}
+		if node.Kind != yaml.SequenceNode {
+			return fail("want a list")
+		}
+		for _, item := range node.Content {
+			if item.Tag == "!!null" {
+				return fail("the list has an empty item")
+			}
+			if err := check(item, want.Elem(), path); err != nil {
+				return err
+			}
+		}
+		return nil
+	case node.Kind != yaml.ScalarNode:
+		return fail("want a single value")
+	}
+	if err := checkScalar(node, want); err != nil {
+		return fail(err.Error())
+	}
+	return nil
+}
+
+func checkSection(node *yaml.Node, want reflect.Type, path string) error {
+	for i := 0; i < len(node.Content); i += 2 {
+		key := node.Content[i]
+		var known []string
+		var match reflect.Type
+		for field := range want.Fields() {
+			known = append(known, field.Tag.Get("key"))
+			if field.Tag.Get("key") == key.Value {
+				match = field.Type
+			}
+		}
+		if match == nil {
+			return fmt.Errorf("line %d: unknown key %q; the keys here are %s",
+				key.Line, strings.TrimPrefix(path+"."+key.Value, "."), strings.Join(known, ", "))
+		}
+		if err := check(node.Content[i+1], match, path+"."+key.Value); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkScalar also marks text as text, so that YAML does not turn the cluster name 1.10 into 1.1.
+func checkScalar(node *yaml.Node, want reflect.Type) error {
+	if target, ok := reflect.New(want).Interface().(encoding.TextUnmarshaler); ok {
+		node.Tag = "!!str"
+		return target.UnmarshalText([]byte(node.Value))
+	}
+	switch {
+	case want == reflect.TypeFor[time.Duration]():
+		node.Tag = "!!str"
+		if _, err := time.ParseDuration(node.Value); err != nil {
+			return fmt.Errorf("%q is not a duration; write one such as 90s, 30m or 720h", node.Value)
+		}
+	case want.Kind() == reflect.String:
+		node.Tag = "!!str"
+	case want.Kind() == reflect.Bool:
+		if _, err := strconv.ParseBool(node.Value); err != nil {
+			return fmt.Errorf("%q is not true or false", node.Value)
+		}
+	case want.Kind() == reflect.Int:
+		if _, err := strconv.Atoi(node.Value); err != nil {
+			return fmt.Errorf("%q is not a whole number", node.Value)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,199 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	certsv1 "k8s.io/api/certificates/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube"
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/text"
+)
+
+// stuckAfter is when a request that nobody has said anything of counts as stuck.
+const stuckAfter = time.Minute
+
+func (e *exam) servingCSRs(ctx context.Context) ([]certsv1.CertificateSigningRequest, error) {
+	list, err := e.Client.CertificatesV1().CertificateSigningRequests().List(ctx, metav1.ListOptions{FieldSelector: kube.ServingCSRs})
+	if err != nil {
+		return nil, fmt.Errorf("listing CSRs: %w", err)
+	}
+	slices.SortFunc(list.Items, func(a, b certsv1.CertificateSigningRequest) int {
+		return a.CreationTimestamp.Compare(b.CreationTimestamp.Time)
+	})
+	return list.Items, nil
+}
+
+// csrTrouble groups requests that wait for one reason.
+type csrTrouble struct {
+	severity result
+	why, fix string
+}
+
+func (e *exam) checkCSRs(ctx context.Context, c *check) error {
+	requests, err := e.servingCSRs(ctx)
+	if err != nil {
+		return err
+	}
+	told := map[types.UID]string{}
+	// Without Events the reasons are vaguer, and no more.
+	if events, err := e.Client.CoreV1().Events(metav1.NamespaceDefault).List(ctx, metav1.ListOptions{FieldSelector: "source=" + kube.EventSource}); err == nil {
+		for i := range events.Items {
+			told[events.Items[i].InvolvedObject.UID] = events.Items[i].Reason + ": " + events.Items[i].Message
+		}
+	}
+	// A node waits only for its newest request, and not for one that is older than what it serves.
+	waited := map[string]*certsv1.CertificateSigningRequest{}
+	for i := range requests {
+		if user := requests[i].Spec.Username; strings.HasPrefix(user, policy.NodePrefix) {
+			waited[user] = &requests[i]
+		} else {
+			waited[requests[i].Name] = &requests[i]
+		}
+	}
+	known := map[string]bool{}
+	for _, r := range e.reports {
+		user := policy.NodePrefix + r.Name
+		known[user] = true
+		if request := waited[user]; request != nil && r.Verdict == probe.OK && policy.IssuedAt(r.chain[0]).After(request.CreationTimestamp.Time) {
+			delete(waited, user)
+		}
+	}
+	troubles := map[csrTrouble][]string{}
+	for _, key := range slices.Sorted(maps.Keys(waited)) {
+		if trouble, ok := e.troubleOf(waited[key], told[waited[key].UID]); ok {
+			if len(known) > 0 && !known[key] {
+				trouble.severity = warn // no Node depends on it
+			}
+			troubles[trouble] = append(troubles[trouble], waited[key].Name+" ("+waited[key].Spec.Username+")")
+		}
+	}
+	if len(troubles) == 0 {
+		c.summarize("no kubelet-serving request is stuck or refused")
+	}
+	sorted := slices.SortedFunc(maps.Keys(troubles), func(a, b csrTrouble) int {
+		return cmp.Or(cmp.Compare(a.severity, b.severity), cmp.Compare(a.why, b.why))
+	})
+	for _, trouble := range sorted[:min(len(sorted), 10)] {
+		c.add(trouble.severity, trouble.fix, "%s: %s", text.List(troubles[trouble], 3), trouble.why)
+	}
+	if len(sorted) > 10 {
+		c.summarize("the first 10 of %d causes", len(sorted))
+	}
+	return nil
+}
+
+func (e *exam) troubleOf(request *certsv1.CertificateSigningRequest, told string) (csrTrouble, bool) {
+	const retry = "mend that cause; the kubelet asks again within 15 minutes, or at once when restarted"
+	for _, kind := range []certsv1.RequestConditionType{certsv1.CertificateDenied, certsv1.CertificateFailed} {
+		if condition, ok := kube.Condition(request, kind); ok {
+			return csrTrouble{fail, strings.ToLower(string(kind)) + ", " + condition.Reason + ": " + condition.Message, retry}, true
+		}
+	}
+	switch {
+	case !kube.Open(request):
+		return csrTrouble{}, false
+	case told != "":
+		return csrTrouble{fail, "waiting, " + told, "mend that cause; the server keeps trying"}, true
+	case !strings.HasPrefix(request.Spec.Username, policy.NodePrefix):
+		return csrTrouble{warn, "left alone, since the requester is no node", "if it is a virtual kubelet, list it in csr.virtualKubelets"}, true
+	case e.installed() && e.replicas[0].CSRMode == string(serverconfig.Observe):
+		return csrTrouble{fail, "waiting, since csr.mode is observe", "set csr.mode to enforce"}, true
+	case e.now.Sub(request.CreationTimestamp.Time) < stuckAfter:
+		return csrTrouble{}, false
+	case e.installed():
+		return csrTrouble{fail, "unanswered for over a minute", "see the leader's log: kubectl -n " + e.Namespace + " get lease kubelet-ca-leader"}, true
+	case kube.Approved(request):
+		return csrTrouble{fail, "approved, but nothing signs it", "install kubelet-ca (docs/install-kubeadm.md)"}, true
+	}
+	return csrTrouble{fail, "waiting, since nothing approves it", "install kubelet-ca (docs/install-kubeadm.md)"}, true
+}
+
+// checkRivals looks for other ways to a certificate, which pass by kubelet-ca's policy and its CA.
+func (e *exam) checkRivals(ctx context.Context, c *check) error {
+	if e.replicasErr != nil {
+		return e.replicasErr
+	}
+	if !e.installed() {
+		c.skip("kubelet-ca is not running")
+		return nil
+	}
+	deployments, err := e.Client.AppsV1().Deployments(metav1.NamespaceAll).List(ctx, metav1.ListOptions{ResourceVersion: "0"})
+	if err != nil {
+		return fmt.Errorf("listing Deployments: %w", err)
+	}
+	for i := range deployments.Items {
+		d := &deployments.Items[i]
+		names := d.Name
+		for _, container := range d.Spec.Template.Spec.Containers {
+			names += " " + container.Image
+		}
+		approver := slices.ContainsFunc([]string{"kubelet-csr-approver", "kubelet-serving-cert-approver", "kubelet-rubber-stamp"},
+			func(known string) bool { return strings.Contains(names, known) })
+		if approver && (d.Spec.Replicas == nil || *d.Spec.Replicas > 0) {
+			c.add(fail, "kubectl -n "+d.Namespace+" scale deployment "+d.Name+" --replicas 0", "%s/%s also approves kubelets' requests, and races kubelet-ca", d.Namespace, d.Name)
+		}
+	}
+	requests, err := e.servingCSRs(ctx)
+	if err != nil {
+		return err
+	}
+	var others []string
+	for i := range requests {
+		approval, ok := kube.Condition(&requests[i], certsv1.CertificateApproved)
+		if ok && approval.Reason != kube.ApprovedReason && strings.HasPrefix(requests[i].Spec.Username, policy.NodePrefix) {
+			others = append(others, requests[i].Name+" ("+approval.Reason+")")
+		}
+	}
+	if len(others) > 0 {
+		c.add(warn, "stop that approver, unless it was you", "someone else approved %s", text.List(others, 3))
+	}
+	if c.Result == pass {
+		c.summarize("no other approver was seen")
+	}
+	return nil
+}
+
+func (e *exam) checkSigner(ctx context.Context, c *check) error {
+	if e.replicasErr == nil && !e.installed() {
+		c.skip("kubelet-ca is not running")
+		return nil
+	}
+	programs, err := fleet.FindPrograms(ctx, e.Client, fleet.ControllerManager)
+	if err != nil {
+		return err
+	}
+	if len(programs) == 0 {
+		return errors.New("kube-controller-manager has no Pod whose flags could be read")
+	}
+	if i := slices.IndexFunc(programs, signsServing); i >= 0 {
+		c.add(warn, "to bind every approver to the policy, turn that signer off (docs/csr.md)",
+			"%s signs any kubelet-serving request that someone else approves, with the cluster CA", programs[i])
+	}
+	if c.Result == pass {
+		c.summarize("kube-controller-manager does not sign kubelet-serving requests")
+	}
+	return nil
+}
+
+func signsServing(manager fleet.Program) bool {
+	general, _ := manager.Flag("cluster-signing-cert-file")
+	specific, _ := manager.Flag("cluster-signing-kubelet-serving-cert-file")
+	controllers, _ := manager.Flag("controllers")
+	off := slices.ContainsFunc(strings.Split(controllers, ","), func(name string) bool {
+		return name == "-csrsigning" || name == "-certificatesigningrequest-signing-controller"
+	})
+	return general+specific != "" && !off
+}

@@ -1,0 +1,73 @@
+package doctor
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+)
+
+// An exam holds what earlier checks found, for the later ones.
+type exam struct {
+	*Cluster
+	now time.Time
+
+	nodes    []fleet.Node
+	nodesErr error
+	// replicas is empty where kubelet-ca is not running.
+	replicas    []replica.Status
+	replicasErr error
+
+	// How metrics-server would verify, once the flag is dropped.
+	metricsServer *fleet.Program // nil if it has no Pod
+	trust         trust
+	trustErr      error
+	preference    fleet.Preference
+	port          int // 0: each Node's own
+
+	reports []NodeReport
+}
+
+// Examine runs every check. One that fails to run says so, and the rest go on.
+func (c *Cluster) Examine(ctx context.Context) *Report {
+	e := &exam{Cluster: c, now: time.Now(), reports: []NodeReport{}}
+	e.nodes, e.nodesErr = fleet.List(ctx, c.Client)
+	e.replicas, e.replicasErr = replica.Leases{Client: c.Client, Namespace: c.Namespace}.Live(ctx, e.now)
+
+	report := &Report{}
+	for _, step := range []struct {
+		name     string
+		advisory bool
+		run      func(context.Context, *check) error
+	}{
+		{"metrics-server", false, e.checkMetricsServer},
+		{"kubelets", false, e.checkKubelets},
+		{"ca-expiry", false, e.checkCAExpiry},
+		{"csrs", false, e.checkCSRs},
+		{"rival-approvers", false, e.checkRivals},
+		{"rival-signer", true, e.checkSigner},
+		{"kubeadm-upgrade", false, e.checkKubeadm},
+		{"replicas", false, e.checkReplicas},
+		{"aws-access", false, e.checkAWS},
+		{"kube-apiserver", true, e.checkAPIServer},
+		{"apiservice", true, e.checkAPIService},
+	} {
+		outcome := &check{Name: step.name, Result: pass, advisory: step.advisory}
+		if err := step.run(ctx, outcome); err != nil {
+			if outcome.Summary = err.Error(); outcome.Result != fail {
+				outcome.Result = notRun
+			}
+		}
+		report.Checks = append(report.Checks, outcome)
+	}
+	report.Answer, report.Nodes = answerOf(report.Checks), e.reports
+	return report
+}
+
+func (e *exam) installed() bool { return len(e.replicas) > 0 }
+
+func (e *exam) kops() bool {
+	return slices.ContainsFunc(e.nodes, func(n fleet.Node) bool { return n.Kops })
+}

@@ -1,0 +1,122 @@
+package doctor
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/yaml"
+
+	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
+)
+
+// checkKubeadm compares what runs with the ConfigMaps that `kubeadm upgrade` rewrites it from.
+func (e *exam) checkKubeadm(ctx context.Context, c *check) error {
+	stored, err := e.Client.CoreV1().ConfigMaps(metav1.NamespaceSystem).Get(ctx, "kubelet-config", metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		c.skip("this is not a kubeadm cluster")
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	var kubelet struct {
+		ServerTLSBootstrap bool   `json:"serverTLSBootstrap"`
+		TLSCertFile        string `json:"tlsCertFile"`
+	}
+	if err := yaml.Unmarshal(textfile.Normalize([]byte(stored.Data["kubelet"])), &kubelet); err != nil {
+		return fmt.Errorf("the ConfigMap kubelet-config: %w", err)
+	}
+	// `kubelet-ca-agent configure` uses a flag that kubeadm leaves alone, and Cluster API replaces machines instead.
+	agents, _ := replica.MergeAgents(e.replicas)
+	var exposed []NodeReport
+	for i, r := range e.reports {
+		if _, hasAgent := agents[r.Name]; r.Verdict == probe.OK && !hasAgent && e.nodes[i].Machine && !e.nodes[i].ClusterAPI {
+			exposed = append(exposed, r)
+		}
+	}
+	if !kubelet.ServerTLSBootstrap && kubelet.TLSCertFile == "" && len(exposed) > 0 {
+		c.add(fail, "kubectl -n kube-system edit configmap kubelet-config, and add `serverTLSBootstrap: true`",
+			"the ConfigMap kubelet-config lacks serverTLSBootstrap, so an upgrade can make %s self-signed again", namesOf(exposed))
+	}
+
+	if err := e.checkClusterConfiguration(ctx, c); err != nil {
+		return err
+	}
+	if c.Result == pass {
+		c.summarize("an upgrade would undo nothing")
+	}
+	return nil
+}
+
+// clusterConfiguration is the part of kubeadm's ClusterConfiguration that says what kube-apiserver trusts.
+type clusterConfiguration struct {
+	APIServer struct {
+		ExtraArgs    extraArgs     `json:"extraArgs"`
+		ExtraVolumes []extraVolume `json:"extraVolumes"`
+	} `json:"apiServer"`
+}
+
+type extraVolume struct {
+	HostPath  string              `json:"hostPath"`
+	MountPath string              `json:"mountPath"`
+	PathType  corev1.HostPathType `json:"pathType"`
+}
+
+// extraArgs are a map in kubeadm's v1beta3, and a list in v1beta4.
+type extraArgs map[string]string
+
+func (a *extraArgs) UnmarshalJSON(data []byte) error {
+	var list []struct{ Name, Value string }
+	if json.Unmarshal(data, &list) != nil {
+		return json.Unmarshal(data, (*map[string]string)(a))
+	}
+	*a = extraArgs{}
+	for _, arg := range list {
+		(*a)[arg.Name] = arg.Value
+	}
+	return nil
+}
+
+// checkClusterConfiguration looks at the kube-apiserver that an upgrade or a new control-plane host would get.
+func (e *exam) checkClusterConfiguration(ctx context.Context, c *check) error {
+	programs, err := fleet.FindPrograms(ctx, e.Client, fleet.APIServer)
+	if err != nil || !slices.ContainsFunc(programs, fleet.Program.Verifies) {
+		return err
+	}
+	stored, err := e.Client.CoreV1().ConfigMaps(metav1.NamespaceSystem).Get(ctx, "kubeadm-config", metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	var config clusterConfiguration
+	if err := yaml.Unmarshal(textfile.Normalize([]byte(stored.Data["ClusterConfiguration"])), &config); err != nil {
+		return fmt.Errorf("the ConfigMap kubeadm-config: %w", err)
+	}
+	const edit = "kubectl -n kube-system edit configmap kubeadm-config, and "
+	file, volumes := config.APIServer.ExtraArgs[fleet.CAFlag], config.APIServer.ExtraVolumes
+	if file == "" {
+		c.add(warn, edit+"add it to apiServer.extraArgs", "an upgrade would take --%s off kube-apiserver", fleet.CAFlag)
+	}
+	for _, volume := range volumes {
+		inside, mounted := strings.CutPrefix(path.Clean(file)+"/", path.Clean(volume.MountPath)+"/")
+		onHost := path.Join(volume.HostPath, inside)
+		creates := func(v extraVolume) bool {
+			return v.PathType == corev1.HostPathFileOrCreate && path.Clean(v.HostPath) == onHost
+		}
+		if mounted && bundle.IsHostFile(onHost, e.replicas) && !slices.ContainsFunc(volumes, creates) {
+			c.add(warn, edit+"add a volume with `pathType: FileOrCreate` for that file (docs/rotation.md)",
+				"a new control-plane host would lack %s, so `kubeadm join` would hang unless something else writes that file first", onHost)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,89 @@
+package doctor
+
+import (
+	"crypto/x509"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes/fake"
+
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+)
+
+const bundleDir, bundleFile = "/var/lib/kubelet-ca/bundle", bundleDir + "/ca.crt"
+
+// apiServerPod runs on the node cp, and reads the bundle's file.
+func apiServerPod(started time.Time) *corev1.Pod {
+	return &corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "kube-system", Name: "kube-apiserver-cp", Labels: map[string]string{"component": "kube-apiserver"}},
+		Spec: corev1.PodSpec{
+			NodeName: "cp",
+			Containers: []corev1.Container{{
+				Name: "kube-apiserver", Args: []string{"--kubelet-certificate-authority=" + bundleFile},
+				VolumeMounts: []corev1.VolumeMount{{Name: "bundle", MountPath: bundleDir}},
+			}},
+			Volumes: []corev1.Volume{{Name: "bundle", VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: bundleDir}}}},
+		},
+		Status: corev1.PodStatus{ContainerStatuses: []corev1.ContainerStatus{{
+			Name: "kube-apiserver", State: corev1.ContainerState{Running: &corev1.ContainerStateRunning{StartedAt: metav1.NewTime(started)}},
+		}}},
+	}
+}
+
+func TestWhatANewControlPlaneHostWouldGet(t *testing.T) {
+	const (
+		asList    = "extraArgs: [{name: kubelet-certificate-authority, value: %s}]"
+		asMap     = "extraArgs: {kubelet-certificate-authority: %s}"
+		directory = "{hostPath: " + bundleDir + ", mountPath: " + bundleDir + "}"
+		hangs     = "`kubeadm join` would hang"
+	)
+	for name, tc := range map[string]struct{ args, file, volumes, warns string }{
+		"the cluster CA":          {asList, "/etc/kubernetes/pki/ca.crt", directory, ""},
+		"the cluster CA, v1beta3": {asMap, "/etc/kubernetes/pki/ca.crt", "", ""},
+		"the bundle":              {asList, bundleFile, directory, hangs},
+		"the bundle, v1beta3":     {asMap, bundleFile, directory, hangs},
+		"the bundle, elsewhere":   {asList, "/trust/ca.crt", "{hostPath: " + bundleDir + "/, mountPath: /trust/}", hangs},
+		"the bundle's file alone": {asList, "/ca.crt", "{hostPath: " + bundleFile + ", mountPath: /ca.crt, pathType: File}", hangs},
+		"with a placeholder":      {asList, bundleFile, directory + ", {hostPath: " + bundleFile + ", mountPath: /x, pathType: FileOrCreate}", ""},
+		"with another's":          {asList, bundleFile, directory + ", {hostPath: /other, mountPath: /x, pathType: FileOrCreate}", hangs},
+		"no flag":                 {asList, `""`, "", "would take --kubelet-certificate-authority off"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			config := &corev1.ConfigMap{
+				ObjectMeta: metav1.ObjectMeta{Namespace: "kube-system", Name: "kubeadm-config"},
+				Data:       map[string]string{"ClusterConfiguration": fmt.Sprintf("apiServer: {"+tc.args+", extraVolumes: [%s]}", tc.file, tc.volumes)},
+			}
+			e := &exam{Cluster: &Cluster{Client: fake.NewSimpleClientset(config, apiServerPod(time.Now()))}, replicas: []replica.Status{{BundleFile: bundleFile}}}
+			c := &check{Result: pass}
+			expect.OK(t, e.checkClusterConfiguration(t.Context(), c))
+			if found := fmt.Sprint(c.Findings); (c.Result == pass) != (tc.warns == "") || expect.Contains(found, tc.warns) != nil {
+				t.Errorf("the check found %s, want %q", found, tc.warns)
+			}
+		})
+	}
+}
+
+func TestAnAPIServerThatStartedBeforeItsBundle(t *testing.T) {
+	started := time.Now().Truncate(time.Second)
+	client := fake.NewSimpleClientset(apiServerPod(started))
+	for name, tc := range map[string]struct {
+		server replica.Status
+		stale  bool
+	}{
+		"written later":         {replica.Status{Name: "cp", BundleFile: bundleFile, BundleWrittenAt: started.Add(time.Second)}, true},
+		"written earlier":       {replica.Status{Name: "cp", BundleFile: bundleFile, BundleWrittenAt: started.Add(-time.Second)}, false},
+		"written on other host": {replica.Status{Name: "other", BundleFile: bundleFile, BundleWrittenAt: started.Add(time.Hour)}, false},
+		"written to other file": {replica.Status{Name: "cp", BundleFile: "/other", BundleWrittenAt: started.Add(time.Hour)}, false},
+	} {
+		e, c := &exam{Cluster: &Cluster{Client: client, Roots: []*x509.Certificate{}}, replicas: []replica.Status{tc.server}}, &check{Result: pass}
+		expect.OK(t, e.checkAPIServer(t.Context(), c))
+		if found := fmt.Sprint(c.Findings); strings.Contains(found, "started before the bundle") != tc.stale {
+			t.Errorf("%s: the check found %s; want a stale kube-apiserver among that: %t", name, found, tc.stale)
+		}
+	}
+}

@@ -1,0 +1,98 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+)
+
+// Answer says whether --kubelet-insecure-tls can be dropped.
+type Answer string
+
+// The answers.
+const (
+	Yes     Answer = "yes"
+	No      Answer = "no"
+	Unknown Answer = "unknown"
+)
+
+// result is how one check came out.
+type result string
+
+const (
+	pass result = "pass"
+	// warn is worth mending, but breaks no scrape.
+	warn result = "warn"
+	// fail breaks scrapes now, or will with nobody's help.
+	fail          result = "fail"
+	notRun        result = "not-run"
+	notApplicable result = "n/a"
+)
+
+// A Report is the doctor's answer, and why.
+type Report struct {
+	Answer Answer       `json:"answer"`
+	Checks []*check     `json:"checks"`
+	Nodes  []NodeReport `json:"nodes"`
+}
+
+type check struct {
+	Name     string    `json:"name"`
+	Result   result    `json:"result"`
+	Summary  string    `json:"summary,omitempty"`
+	Findings []finding `json:"findings,omitempty"`
+
+	// advisory checks can only warn, so one that cannot run leaves the answer as it is.
+	advisory bool
+}
+
+type finding struct {
+	Problem string `json:"problem"`
+	Fix     string `json:"fix"`
+}
+
+func (c *check) summarize(format string, args ...any) { c.Summary = fmt.Sprintf(format, args...) }
+
+func (c *check) add(severity result, fix, format string, args ...any) {
+	c.Findings = append(c.Findings, finding{Problem: fmt.Sprintf(format, args...), Fix: fix})
+	if order := []result{pass, warn, notRun, fail}; slices.Index(order, severity) > slices.Index(order, c.Result) {
+		c.Result = severity
+	}
+}
+
+func (c *check) skip(why string) { c.Result, c.Summary = notApplicable, why }
+
+func answerOf(checks []*check) Answer {
+	switch {
+	case slices.ContainsFunc(checks, func(c *check) bool { return c.Result == fail }):
+		return No
+	case slices.ContainsFunc(checks, func(c *check) bool { return c.Result == notRun && !c.advisory }):
+		return Unknown
+	}
+	return Yes
+}
+
+// Print implements term.Report.
+func (r *Report) Print(page *term.Page) {
+	counts := map[result]int{}
+	for _, c := range r.Checks {
+		counts[c.Result]++
+		line := strings.TrimSpace(fmt.Sprintf("%-8s %-16s %s", strings.ToUpper(string(c.Result)), c.Name, c.Summary))
+		if c.Result == pass || c.Result == fail {
+			page.Verdictf(c.Result == pass, "%s", line)
+		} else {
+			page.Linef("%s", line)
+		}
+		for _, f := range c.Findings {
+			page.Linef("         - %s", f.Problem)
+			page.Linef("           Fix: %s", f.Fix)
+		}
+	}
+	page.Linef("")
+	page.Linef("%d passed, %d warned, %d failed, %d could not run.", counts[pass], counts[warn], counts[fail], counts[notRun])
+	page.Verdictf(r.Answer == Yes, "Can you drop --kubelet-insecure-tls now? %s", map[Answer]string{
+		Yes: "Yes.", No: "No: fix what failed first.", Unknown: "Unknown: a check that matters could not run.",
+	}[r.Answer])
+}

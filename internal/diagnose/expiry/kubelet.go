@@ -1,0 +1,113 @@
+package expiry
+
+import (
+	"cmp"
+	"errors"
+	"path"
+
+	"github.com/kubeletca/kubelet-ca/internal/host/kubelet"
+)
+
+const (
+	defaultCertDir = "/var/lib/kubelet/pki"
+	// nodeadm and kOps agree on this one.
+	varLibKubeconfig = "/var/lib/kubelet/kubeconfig"
+
+	clientEntry  = "kubelet-client-current.pem"
+	servingEntry = "kubelet-server-current.pem"
+
+	kubeletClient  = "kubelet-client"
+	kubeletServing = "kubelet-serving"
+)
+
+func (h *host) readKubelet() {
+	var err error
+	h.setup, err = kubelet.Read(kubelet.Source{Root: h.root})
+	h.configured = err == nil
+	if err != nil && !errors.Is(err, kubelet.ErrNotConfigured) {
+		h.warnings = append(h.warnings, "the kubelet's set-up is unreadable, so only its usual paths were checked: "+err.Error())
+	}
+}
+
+func (h *host) certDir() string { return cmp.Or(h.setup.CertDir, defaultCertDir) }
+
+// hasJoined reports whether the kubelet belongs to a cluster.
+func (h *host) hasJoined() bool {
+	return h.configured && h.setup.Kubeconfig != "" ||
+		h.has(kubeadmKubeletConf, varLibKubeconfig, path.Join(h.certDir(), clientEntry))
+}
+
+func (h *host) kubeletSources() []source {
+	store := source{file: h.file(h.certDir()).child(clientEntry), name: kubeletClient, holds: leaf, ca: clusterCA}
+	config := source{file: h.file(h.kubeletKubeconfig()), name: "kubelet.conf", holds: kubeconfig, ca: clusterCA}
+	if h.configured {
+		config.required = h.Kind.isNode() && h.setup.Kubeconfig != ""
+	} else {
+		config.required = h.Kind.isNode() && h.Layout != kubelet.Unknown
+	}
+	if config.path != kubeadmKubeletConf && !store.present() {
+		// As on kOps, the kubeconfig holds the only client certificate that the kubelet has.
+		config.name = kubeletClient
+	}
+	return append([]source{store, config}, h.servingSources()...)
+}
+
+func (h *host) kubeletKubeconfig() string {
+	switch {
+	case h.configured && h.setup.Kubeconfig != "":
+		return h.setup.Kubeconfig
+	case h.Layout == kubelet.Kubeadm:
+		return kubeadmKubeletConf
+	}
+	return varLibKubeconfig
+}
+
+// servingSources returns the certificate that the kubelet serves, and then those that it has besides.
+func (h *host) servingSources() []source {
+	dir := h.file(h.certDir())
+	store := source{file: dir.child(servingEntry), name: servingEntry, holds: leaf, renewed: true}
+	own := source{file: dir.child("kubelet.crt"), name: "kubelet.crt", holds: leaf}
+
+	mode, certFile := h.setup.Mode, h.setup.CertFile
+	if !h.configured {
+		switch {
+		case h.Layout == kubelet.Kops:
+			mode, certFile = kubelet.File, kopsServingCert
+		case store.present():
+			mode = kubelet.Store
+		default:
+			mode = kubelet.SelfSigned
+		}
+	}
+
+	var served source
+	var others []source
+	switch mode {
+	case kubelet.File:
+		served = source{file: h.file(certFile), holds: leaf, required: h.configured || h.Kind.isNode(), renewed: h.has(agentStateDir)}
+		others = []source{store, own}
+	case kubelet.Store:
+		// With an empty store a kubelet serves nothing until its CSR is answered.
+		served, others = store, []source{own}
+		served.required = h.Kind.isNode()
+	case kubelet.SelfSigned:
+		// A kubelet makes a new pair if it has neither file, but will not start with just the key.
+		served, others = own, []source{store}
+		served.required = own.hasKey()
+	}
+	served.name = kubeletServing
+
+	all := []source{served}
+	for _, other := range others {
+		if other.identity() == served.identity() {
+			continue
+		}
+		if h.configured {
+			other.note = "the kubelet is not set up to serve it"
+			// Nothing ever removes the self-signed pair, and it would fail every check from its first birthday on.
+			other.unused = other.path == own.path && served.present()
+		}
+		all = append(all, other)
+	}
+	return all
+}

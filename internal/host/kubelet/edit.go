@@ -1,0 +1,143 @@
+package kubelet
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
+)
+
+// These edits splice text rather than encode it again, so that comments, order
+// and line ends stay as their author left them.
+
+const utf8BOM = "\ufeff"
+
+var errUneditable = errors.New("cannot be edited without changing something else; set " + storeKey + ": true in it by hand")
+
+// appendToVariable adds a word to a variable in an environment file.
+func appendToVariable(content, name, word string) (string, error) {
+	assignments, err := parseEnvFile(content)
+	if err != nil {
+		return "", err
+	}
+	for _, a := range slices.Backward(assignments) {
+		if a.name != name {
+			continue
+		}
+		if a.value != "" {
+			word = " " + word
+		}
+		return content[:a.end] + word + content[a.end:], nil
+	}
+	if strings.HasSuffix(content, "\r") {
+		content += "\n" // or the next line break would only complete this one
+	}
+	// A blank line keeps a final backslash from swallowing the new one.
+	if strings.HasSuffix(strings.TrimRight(content, "\r\n"), `\`) {
+		content = appendLine(content, "")
+	}
+	return appendLine(content, name+"="+word), nil
+}
+
+// enableInConfig sets serverTLSBootstrap to true in a YAML or JSON config.
+func enableInConfig(data []byte) ([]byte, error) {
+	if isUTF16(data) {
+		return nil, errors.New("is UTF-16; save it as UTF-8 first")
+	}
+	want, err := parseConfig(textfile.Normalize(data))
+	if err != nil {
+		return nil, err
+	}
+	want[storeKey] = json.RawMessage("true")
+
+	content := strings.TrimPrefix(string(data), utf8BOM)
+	bom := data[:len(data)-len(content)]
+	// YAML has too many forms to splice blindly, so each attempt is read back.
+	for _, attempt := range configEdits(content) {
+		edited := slices.Concat(bom, []byte(attempt))
+		got, err := parseConfig(textfile.Normalize(edited))
+		if err == nil && maps.EqualFunc(got, want, func(a, b json.RawMessage) bool { return bytes.Equal(a, b) }) {
+			return edited, nil
+		}
+	}
+	return nil, errUneditable
+}
+
+// configEdits returns the edits that may set the key, the most natural first.
+func configEdits(content string) []string {
+	var document yaml.Node
+	if yaml.Unmarshal([]byte(content), &document) != nil || len(document.Content) == 0 || len(document.Content[0].Content) == 0 {
+		return nil
+	}
+	mapping := document.Content[0]
+	for i := len(mapping.Content) - 2; i >= 0; i -= 2 {
+		if mapping.Content[i].Value != storeKey {
+			continue
+		}
+		value := mapping.Content[i+1]
+		_, at := locate(content, value)
+		rest, ok := strings.CutPrefix(content[at:], value.Value)
+		switch {
+		case !ok:
+			return nil
+		case value.Value == "":
+			return []string{content[:at] + " true" + rest}
+		}
+		return []string{content[:at] + "true" + rest}
+	}
+
+	lineStart, at := locate(content, mapping.Content[0])
+	indent := content[lineStart:at]
+	separator := " "
+	if strings.TrimSpace(indent) == "" {
+		separator = newline(content) + indent
+	}
+	if mapping.Style&yaml.FlowStyle != 0 {
+		return []string{content[:at] + `"` + storeKey + `": true,` + separator + content[at:]}
+	}
+	const line = storeKey + ": true"
+	return []string{appendLine(content, indent+line), content[:at] + line + separator + content[at:]}
+}
+
+// locate returns the offsets of a node's line and of the node itself.
+func locate(content string, n *yaml.Node) (lineStart, at int) {
+	for range n.Line - 1 {
+		lineStart = lineEnd(content, lineStart)
+		if strings.HasPrefix(content[lineStart:], "\r\n") {
+			lineStart++
+		}
+		lineStart = min(lineStart+1, len(content))
+	}
+	at = lineStart
+	for range n.Column - 1 {
+		_, size := utf8.DecodeRuneInString(content[at:])
+		at += size
+	}
+	return lineStart, at
+}
+
+func appendLine(content, line string) string {
+	if content != "" && !isLineEnd(content[len(content)-1]) {
+		content += newline(content)
+	}
+	return content + line + newline(content)
+}
+
+// newline returns the line end that content uses.
+func newline(content string) string {
+	if strings.Contains(content, "\r\n") {
+		return "\r\n"
+	}
+	return "\n"
+}
+
+func isUTF16(data []byte) bool {
+	return bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff"))
+}

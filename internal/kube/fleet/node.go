@@ -1,0 +1,116 @@
+// Package fleet sees a cluster's kubelets, and the programs that verify them, from outside.
+package fleet
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/pager"
+)
+
+// DefaultKubeletPort is where verifiers dial a Node that names no port.
+const DefaultKubeletPort = 10250
+
+// A Node is the little that is needed of a Node object, which can be tens of kilobytes.
+type Node struct {
+	Name    string
+	Created time.Time
+	// ReadySince is zero if the Node is not Ready.
+	ReadySince time.Time
+	// Addresses and the rest are the kubelet's own word, and no evidence of who it is.
+	Addresses      []corev1.NodeAddress
+	Port           int
+	InstanceID     string
+	KubeletVersion string
+	// Machine tells a real kubelet from a virtual one.
+	Machine      bool
+	ControlPlane bool
+	Kops         bool
+	ClusterAPI   bool
+}
+
+// FromObject reduces a Node object.
+func FromObject(object *corev1.Node) Node {
+	node := Node{
+		Name: object.Name, Created: object.CreationTimestamp.Time, Addresses: object.Status.Addresses,
+		Port: int(object.Status.DaemonEndpoints.KubeletEndpoint.Port), KubeletVersion: object.Status.NodeInfo.KubeletVersion,
+	}
+	if node.Port == 0 {
+		node.Port = DefaultKubeletPort
+	}
+	if id := object.Spec.ProviderID; strings.HasPrefix(id, "aws://") && strings.Contains(id, "/i-") {
+		node.InstanceID = id[strings.LastIndex(id, "/")+1:]
+	}
+	node.Machine = node.InstanceID != "" || object.Status.NodeInfo.BootID != ""
+	for _, condition := range object.Status.Conditions {
+		if condition.Type == corev1.NodeReady && condition.Status == corev1.ConditionTrue {
+			node.ReadySince = slices.MaxFunc([]time.Time{condition.LastTransitionTime.Time, node.Created}, time.Time.Compare)
+		}
+	}
+	_, controlPlane := object.Labels["node-role.kubernetes.io/control-plane"]
+	_, master := object.Labels["node-role.kubernetes.io/master"]
+	node.ControlPlane = controlPlane || master
+	_, node.Kops = object.Labels["kops.k8s.io/instancegroup"]
+	_, node.ClusterAPI = object.Annotations["cluster.x-k8s.io/machine"]
+	return node
+}
+
+// A Preference is the order in which a verifier tries address types.
+type Preference []corev1.NodeAddressType
+
+// ByIP returns the preference in metrics-server's own manifests, and in kubeadm's for kube-apiserver.
+func ByIP() Preference {
+	return Preference{corev1.NodeInternalIP, corev1.NodeExternalIP, corev1.NodeHostName}
+}
+
+// ParsePreference reads the value of --kubelet-preferred-address-types.
+func ParsePreference(list string) (Preference, error) {
+	known := append(ByIP(), corev1.NodeInternalDNS, corev1.NodeExternalDNS)
+	var preference Preference
+	for name := range strings.SplitSeq(list, ",") {
+		kind := corev1.NodeAddressType(strings.TrimSpace(name))
+		if !slices.Contains(known, kind) {
+			return nil, fmt.Errorf("the address type %q is not one of %v", name, known)
+		}
+		preference = append(preference, kind)
+	}
+	return preference, nil
+}
+
+// Host returns the address that a verifier with this preference dials, or "".
+func (n *Node) Host(preference Preference) string {
+	for _, kind := range preference {
+		for _, address := range n.Addresses {
+			if address.Type == kind {
+				return address.Address
+			}
+		}
+	}
+	return ""
+}
+
+// List returns the cluster's Nodes, in name order.
+func List(ctx context.Context, client kubernetes.Interface) ([]Node, error) {
+	var nodes []Node
+	pages := pager.New(func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
+		return client.CoreV1().Nodes().List(ctx, o)
+	})
+	pages.PageBufferSize = 1 // whole Node objects are large
+	err := pages.EachListItem(ctx, metav1.ListOptions{}, func(item runtime.Object) error {
+		if object, ok := item.(*corev1.Node); ok {
+			nodes = append(nodes, FromObject(object))
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("listing Nodes: %w", err)
+	}
+	return nodes, nil
+}

@@ -1,0 +1,46 @@
+// Package machine is what an inventory says of a machine: its names, its addresses and when it first started.
+//
+// An inventory is whatever knows the cluster's machines, such as EC2. To add one, implement
+// Inventory in a package under internal/provider. No provider's words or libraries belong here.
+package machine
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+)
+
+// A Machine is a live member of the cluster.
+type Machine struct {
+	ID string
+	// FirstStart does not move when the machine is stopped and started again.
+	FirstStart time.Time
+
+	// DefaultName is its node name if it asks for none.
+	DefaultName string
+	// AssignedNames are the node names that follow from what the provider itself gave the machine.
+	AssignedNames []string
+	// ChosenNames are node names that a person gave it, such as with a tag. They are trusted less.
+	ChosenNames []string
+	// DNSNames are in each certificate that an agent gets for it, whatever its node name.
+	DNSNames []string
+
+	// Primary has the addresses that stay with the machine. It may connect from any of them.
+	Primary []netip.Addr
+	// Secondary has its other addresses. Pods use these, so they come and go.
+	Secondary []netip.Addr
+}
+
+// NodeNames returns every name under which the machine may be a Node.
+func (m *Machine) NodeNames() []string { return slices.Concat(m.AssignedNames, m.ChosenNames) }
+
+// CheckNodeName refuses a name that is not one of the machine's.
+func (m *Machine) CheckNodeName(node string) error {
+	if names := m.NodeNames(); !slices.Contains(names, node) {
+		return refusal.New(refusal.NodeNameNotBacked, "the node calls itself %q, but the names of %s are %s", node, m.ID, strings.Join(names, ", "))
+	}
+	return nil
+}

@@ -1,0 +1,88 @@
+package policy
+
+import (
+	"crypto/x509"
+	"strings"
+	"time"
+)
+
+// A Purpose is what a certificate is for. The authority signs for the grant's purpose, and for no other.
+type Purpose struct {
+	// Usage is how Kubernetes and cfssl spell ExtKeyUsage.
+	Usage       string
+	ExtKeyUsage x509.ExtKeyUsage
+}
+
+var serving = Purpose{Usage: "server auth", ExtKeyUsage: x509.ExtKeyUsageServerAuth}
+
+// A Grant is one certificate that policy allows. Only this package can fill one in.
+type Grant struct {
+	csr          *x509.CertificateRequest
+	purpose      Purpose
+	commonName   string
+	organization []string
+	names        Names
+	lifetime     time.Duration
+	backdate     time.Duration // if not the usual
+}
+
+// CSR is the request, of which only the key counts. It is nil in the zero Grant.
+func (g Grant) CSR() *x509.CertificateRequest { return g.csr }
+
+// Purpose returns what the certificate is for.
+func (g Grant) Purpose() Purpose { return g.purpose }
+
+// Subject returns the only attributes that the subject may have.
+func (g Grant) Subject() (commonName string, organization []string) {
+	return g.commonName, g.organization
+}
+
+// Node returns the node's name, in a grant for a node.
+func (g Grant) Node() string { return strings.TrimPrefix(g.commonName, NodePrefix) }
+
+// Names returns the SANs.
+func (g Grant) Names() Names { return g.names }
+
+// Lifetime is how long the certificate should last, its issuer permitting.
+func (g Grant) Lifetime() time.Duration { return g.lifetime }
+
+// Validity returns the certificate's dates, if it is signed now by a CA that expires at limit.
+func (g Grant) Validity(now, limit time.Time) (notBefore, notAfter time.Time) {
+	now = now.UTC().Truncate(time.Second)
+	lifetime := min(g.lifetime, limit.Sub(now)).Truncate(time.Second)
+	// A kubelet counts its renewal from NotBefore, so a short life gets a short backdate.
+	backdate := max(g.backdate, min(MaxSkew, lifetime/10)).Truncate(time.Second)
+	return now.Add(-backdate), now.Add(lifetime)
+}
+
+// IssuedAt undoes the backdating of a node's certificate, to within a second.
+func IssuedAt(cert *x509.Certificate) time.Time {
+	return cert.NotBefore.Add(min(MaxSkew, cert.NotAfter.Sub(cert.NotBefore)/11).Truncate(time.Second))
+}
+
+func (p *Policy) nodeGrant(r Request, node string, names Names, lifetime time.Duration) Grant {
+	if lifetime <= 0 || lifetime > p.Lifetime {
+		lifetime = p.Lifetime
+	}
+	return Grant{csr: r.csr, purpose: serving, commonName: NodePrefix + node, organization: []string{NodeGroup}, names: names, lifetime: lifetime}
+}
+
+// GrantServer is the server's own TLS certificate. It is backdated by a day, so
+// that a node with a slow clock gets far enough to be told so.
+func GrantServer(r Request) Grant {
+	return Grant{
+		csr: r.csr, purpose: serving, commonName: ServerName, names: Names{DNS: []string{ServerName}},
+		lifetime: 7 * 24 * time.Hour, backdate: 24 * time.Hour,
+	}
+}
+
+// GrantAddon is the certificate of an add-on's Service.
+func (p *Policy) GrantAddon(service ObjectName, r Request) Grant {
+	names := AddonNames(service)
+	return Grant{csr: r.csr, purpose: serving, commonName: names.DNS[0], names: names, lifetime: p.Lifetime}
+}
+
+// AddonNames returns the name by which kube-apiserver verifies a Service.
+func AddonNames(service ObjectName) Names {
+	return Names{DNS: []string{service.Name + "." + service.Namespace + ".svc"}}
+}

@@ -1,0 +1,89 @@
+// Package aws is the provider for EC2 instances. STS says who a caller is, EC2 is the inventory, and KMS can hold a CA's key.
+package aws
+
+import (
+	"cmp"
+	"context"
+	"crypto"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/sts"
+
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/provider"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/awsconf"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/instances"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/kmskey"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsverify"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+)
+
+type awsProvider struct {
+	inventory
+	sdk aws.Config
+	sts *stsverify.Verifier
+}
+
+// Opener returns how a server opens the provider for the account and region of sdk. Opening it calls nothing.
+func Opener(sdk aws.Config) serverconfig.ProviderOpener {
+	return func(ctx context.Context, c *serverconfig.Config, observe provider.Observer) (provider.Provider, error) {
+		observer := func(service string) func(error) {
+			return func(err error) { observe(service, outcomeOf(err)) }
+		}
+		verifier, err := stsverify.New(ctx, sdk, stsverify.Options{ExtraHosts: c.STS.ExtraHosts, Rate: c.Limits.STSRate, Observe: observer("sts")})
+		return &awsProvider{
+			inventory: newInventory(sdk, c, instances.Options{Rate: c.Limits.EC2Rate, Batch: c.Limits.EC2Batch, Observe: observer("ec2")}),
+			sdk:       sdk, sts: verifier,
+		}, err
+	}
+}
+
+func outcomeOf(err error) provider.Outcome {
+	switch reason := refusal.ReasonOf(err); {
+	case err == nil:
+		return provider.OK
+	case awsconf.Throttled(err):
+		return provider.Throttled
+	case reason != "" && reason != refusal.STSUnavailable:
+		return provider.Rejected
+	}
+	return provider.Failed
+}
+
+func (p *awsProvider) Screen(identity *pb.IdentityProof, now time.Time) (provider.Claim, error) {
+	claim, err := p.sts.Screen(identity, now)
+	if err != nil {
+		return nil, err
+	}
+	return func(ctx context.Context, cluster string, csr []byte) (machine.Caller, error) {
+		arn, err := p.sts.Verify(ctx, claim, stsproof.Binding{Cluster: cluster, CSR: csr})
+		if err != nil {
+			return machine.Caller{}, err
+		}
+		session, err := p.rules.Admit(arn)
+		return machine.Caller{Name: arn, MachineID: session.InstanceID()}, err
+	}, nil
+}
+
+func (p *awsProvider) OpenKey(ctx context.Context, arn string) (crypto.Signer, error) {
+	return kmskey.Open(ctx, p.sdk, arn)
+}
+
+func (p *awsProvider) CheckAccess(ctx context.Context) error {
+	if _, err := p.ec2.Find(ctx, membership.ByID("i-00000000000000000")); err != nil {
+		return fmt.Errorf("cannot call ec2:DescribeInstances: %w", cmp.Or(errors.Unwrap(err), err))
+	}
+	if _, err := sts.NewFromConfig(p.sdk).GetCallerIdentity(ctx, nil); err != nil {
+		return fmt.Errorf("cannot reach STS: %w", err)
+	}
+	return nil
+}
+
+func (p *awsProvider) Region() string { return p.sdk.Region }

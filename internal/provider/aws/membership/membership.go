@@ -1,0 +1,83 @@
+// Package membership has the rules for which EC2 instances belong to the cluster, and which names
+// each may have. It calls nothing and needs no SDK, so the config and the agent can use it too.
+package membership
+
+import (
+	"slices"
+
+	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+)
+
+// Rules are the operator's settings that concern EC2.
+type Rules struct {
+	Cluster, Region string
+	Roles           []Role
+	ClusterTags     []Tag
+	VPCs            []string
+	NodeDomains     []machine.Domain
+	NameTag         NameTag
+}
+
+// MemberFor returns the caller's machine, from what EC2 returned for its instance ID.
+func (r *Rules) MemberFor(caller Session, found []Instance) (*machine.Machine, error) {
+	i := slices.IndexFunc(found, func(instance Instance) bool { return instance.ID == caller.instanceID })
+	if i < 0 {
+		return nil, refusal.New(refusal.InstanceNotVisible, "EC2 does not list %s yet", caller.instanceID)
+	}
+	if found[i].Account != caller.account {
+		return nil, refusal.New(refusal.NotInCluster, "%s is not in the caller's account, %s", caller.instanceID, caller.account)
+	}
+	return r.member(&found[i])
+}
+
+// MemberNamed returns the machine that has a node name, from what EC2 returned for Queries.
+func (r *Rules) MemberNamed(node string, found []Instance) (*machine.Machine, error) {
+	if len(r.Queries(node)) == 0 {
+		return nil, refusal.New(refusal.NodeNameNotBacked, "%q is not a name that EC2 gives an instance", node)
+	}
+	var members []*machine.Machine
+	// An instance that has ended may have left its name to one that EC2 does not show yet.
+	var problem error = refusal.New(refusal.InstanceNotVisible, "EC2 lists no running instance for the node %q", node)
+	for i := range found {
+		member, err := r.member(&found[i])
+		if err == nil {
+			members = append(members, member)
+		} else if found[i].State.Live() || found[i].ID == machine.FirstLabel(node) {
+			problem = err
+		}
+	}
+	switch len(members) {
+	case 0:
+		return nil, problem
+	case 1:
+		return members[0], members[0].CheckNodeName(node)
+	}
+	return nil, refusal.New(refusal.NodeNameNotBacked, "both %s and %s answer to the name %q", members[0].ID, members[1].ID, node)
+}
+
+// member accepts a live instance of this cluster that EC2 has finished describing.
+func (r *Rules) member(instance *Instance) (*machine.Machine, error) {
+	if !instance.State.Live() {
+		return nil, refusal.New(refusal.InstanceNotRunning, "%s is %s", instance.ID, instance.State)
+	}
+	if !slices.ContainsFunc(r.Roles, func(role Role) bool { return role.Account == instance.Account }) {
+		return nil, refusal.New(refusal.NotInCluster, "%s is in the account %s, which has no node role", instance.ID, instance.Account)
+	}
+	if len(r.VPCs) > 0 && !slices.Contains(r.VPCs, instance.VPC) {
+		return nil, refusal.New(refusal.NotInCluster, "%s is in %s, not in a VPC of the cluster", instance.ID, instance.VPC)
+	}
+	tags := r.ClusterTags
+	if len(tags) == 0 && len(r.VPCs) == 0 {
+		tags = []Tag{{key: "kubernetes.io/cluster/" + r.Cluster}}
+	}
+	for _, tag := range tags {
+		if value, ok := instance.Tags[tag.key]; !ok || (tag.hasValue && value != tag.value) {
+			return nil, refusal.New(refusal.NotInCluster, "%s lacks the tag %s", instance.ID, tag)
+		}
+	}
+	if instance.PrivateDNSName == "" || len(instance.Primary) == 0 {
+		return nil, refusal.New(refusal.InstanceNotVisible, "EC2 shows no private DNS name or address for %s yet", instance.ID)
+	}
+	return r.describe(instance), nil
+}

@@ -1,0 +1,63 @@
+package membership
+
+import (
+	"regexp"
+	"slices"
+
+	"github.com/kubeletca/kubelet-ca/internal/machine"
+)
+
+var (
+	instanceID = regexp.MustCompile(`^i-(?:[0-9a-f]{8}|[0-9a-f]{17})$`)
+	// ec2Label is the first label of a name that EC2 gives.
+	ec2Label = regexp.MustCompile(`^(?:(?:ip|ec2)(?:-\d{1,3}){4}|i-[0-9a-f]{8}|i-[0-9a-f]{17})$`)
+)
+
+// IsInstanceID reports whether s has the form of an EC2 instance's ID.
+func IsInstanceID(s string) bool { return instanceID.MatchString(s) }
+
+// describe returns an instance as a machine, with every name that it may have.
+func (r *Rules) describe(in *Instance) *machine.Machine {
+	m := &machine.Machine{
+		ID: in.ID, FirstStart: in.Launched, DefaultName: in.PrivateDNSName, Primary: in.Primary, Secondary: in.Secondary,
+		DNSNames: append([]string{in.ID, in.PrivateDNSName}, in.PublicDNSNames...),
+	}
+	assign := func(name string) {
+		if machine.ValidName(name) && !slices.Contains(m.AssignedNames, name) {
+			m.AssignedNames = append(m.AssignedNames, name)
+		}
+	}
+	assign(in.PrivateDNSName)
+	for _, label := range []string{machine.FirstLabel(in.PrivateDNSName), in.ID} {
+		assign(label)
+		for _, domain := range r.NodeDomains {
+			assign(label + "." + string(domain))
+		}
+	}
+	if tagged := in.Tags[r.NameTag.Key]; r.isTagName(tagged) {
+		m.ChosenNames = []string{tagged}
+	}
+	return m
+}
+
+// isTagName excludes EC2's forms, or a tag could take another instance's name.
+func (r *Rules) isTagName(name string) bool {
+	return r.NameTag.Pattern.matches(name) && machine.ValidName(name) && !ec2Label.MatchString(machine.FirstLabel(name))
+}
+
+// Queries returns the look-ups that find the instance behind a node name. None means that EC2 cannot back it.
+func (r *Rules) Queries(node string) []Query {
+	switch label := machine.FirstLabel(node); {
+	case IsInstanceID(label):
+		return []Query{ByID(label)}
+	case ec2Label.MatchString(label):
+		domain := r.Region + ".compute.internal"
+		if r.Region == "us-east-1" {
+			domain = "ec2.internal"
+		}
+		return []Query{ByPrivateDNSName(label + "." + domain)}
+	case r.isTagName(node):
+		return []Query{ByTag(r.NameTag.Key, node)}
+	}
+	return nil
+}

@@ -1,0 +1,60 @@
+package membership
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+)
+
+var (
+	roleARN    = regexp.MustCompile(`^arn:(aws[a-z-]*):iam::(\d{12}):role/(?:[!-~]+/)?([\w+=,.@-]{1,64})$`)
+	sessionARN = regexp.MustCompile(`^arn:(aws[a-z-]*):sts::(\d{12}):assumed-role/([\w+=,.@-]{1,64})/([\w+=,.@-]{2,64})$`)
+)
+
+// A Role is an IAM role. It has no path, because STS drops that, and a name is unique in its account.
+type Role struct{ Partition, Account, Name string }
+
+// UnmarshalText reads a role's ARN.
+func (r *Role) UnmarshalText(arn []byte) error {
+	match := roleARN.FindStringSubmatch(strings.TrimSpace(string(arn)))
+	if match == nil {
+		hint := ""
+		if strings.Contains(string(arn), ":instance-profile/") {
+			hint = " (give the role inside the instance profile)"
+		}
+		return fmt.Errorf("%q is not a role's ARN, such as arn:aws:iam::111122223333:role/node%s", arn, hint)
+	}
+	*r = Role{Partition: match[1], Account: match[2], Name: match[3]}
+	return nil
+}
+
+func (r Role) String() string { return "arn:" + r.Partition + ":iam::" + r.Account + ":role/" + r.Name }
+
+// A Session is one of an allowed role, named for an instance. Only Admit makes one.
+type Session struct{ account, instanceID string }
+
+// InstanceID is the instance that the caller claims to be.
+func (s Session) InstanceID() string { return s.instanceID }
+
+// Admit checks that the ARN which STS returned is that of a node role's session on an instance.
+func (r *Rules) Admit(arn string) (Session, error) {
+	match := sessionARN.FindStringSubmatch(arn)
+	if match == nil {
+		return Session{}, refusal.New(refusal.RoleNotAllowed, "%s is not a session of an IAM role", arn)
+	}
+	role, session := Role{Partition: match[1], Account: match[2], Name: match[3]}, match[4]
+	allowed := func(listed Role) bool {
+		// IAM lets no two roles of an account differ only in case.
+		return listed.Partition == role.Partition && listed.Account == role.Account && strings.EqualFold(listed.Name, role.Name)
+	}
+	if !slices.ContainsFunc(r.Roles, allowed) {
+		return Session{}, refusal.New(refusal.RoleNotAllowed, "%s is not a node role of this cluster", role)
+	}
+	if !IsInstanceID(session) {
+		return Session{}, refusal.New(refusal.NotAnInstance, "the session name %q is not an instance ID", session)
+	}
+	return Session{account: role.Account, instanceID: session}, nil
+}

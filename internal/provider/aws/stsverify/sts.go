@@ -1,0 +1,187 @@
+// Package stsverify has STS say who signed an identity proof.
+package stsverify
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"net/url"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/aws/arn"
+	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
+	"github.com/aws/aws-sdk-go-v2/service/sts"
+	"github.com/aws/smithy-go"
+	"golang.org/x/time/rate"
+
+	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/awsconf"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+)
+
+const (
+	callTimeout    = 5 * time.Second
+	maxQueueing    = 5 * time.Second
+	maxAttempts    = 3
+	maxConnections = 128
+)
+
+// Options configure a Verifier.
+type Options struct {
+	ExtraHosts []string
+	// Rate is calls per second.
+	Rate int
+	// Observe sees the outcome of every call.
+	Observe func(error)
+}
+
+// A Verifier verifies identity proofs.
+type Verifier struct {
+	client *sts.Client
+	http   *http.Client
+	hosts  map[string]bool
+	// override is the SDK's configured endpoint, if any. Every call goes there, whichever allowed host it is signed for.
+	override *url.URL
+	pacer    *rate.Limiter
+	observe  func(error)
+}
+
+// New returns a verifier for the region of config. It calls nothing.
+func New(ctx context.Context, config aws.Config, o Options) (*Verifier, error) {
+	transport := awsconf.Transport(config)
+	transport.MaxIdleConns, transport.MaxIdleConnsPerHost, transport.MaxConnsPerHost = 0, maxConnections, maxConnections
+	transport.DisableCompression, transport.MaxResponseHeaderBytes = true, maxReply
+	s := &Verifier{
+		client: sts.NewFromConfig(config, func(o *sts.Options) { o.Credentials, o.Retryer = aws.AnonymousCredentials{}, aws.NopRetryer{} }),
+		http: &http.Client{
+			Transport:     transport,
+			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+		},
+		pacer:   rate.NewLimiter(rate.Limit(o.Rate), o.Rate/2+1),
+		observe: o.Observe,
+	}
+	if endpoint := s.client.Options().BaseEndpoint; endpoint != nil {
+		var err error
+		if s.override, err = url.Parse(*endpoint); err != nil || s.override.Host == "" {
+			return nil, fmt.Errorf("the STS endpoint %q is not a URL", *endpoint)
+		}
+	}
+	s.hosts = allowedHosts(ctx, config.Region, s.override, o.ExtraHosts)
+	return s, nil
+}
+
+// A Claim is a proof that passed the checks which cost nothing.
+type Claim struct{ proof *pb.IdentityProof }
+
+// Screen checks a proof's form, date and host. A stranger may be calling, so it tells nothing of the config.
+func (s *Verifier) Screen(p *pb.IdentityProof, now time.Time) (Claim, error) {
+	if err := stsproof.Validate(p); err != nil {
+		return Claim{}, refusal.New(refusal.BadRequest, "%v", err)
+	}
+	if err := proof.CheckDate(p.GetSignedAt().AsTime(), now); err != nil {
+		return Claim{}, err
+	}
+	if !s.hosts[p.GetStsHost()] {
+		return Claim{}, refusal.New(refusal.STSHostNotAllowed, "the server does not accept proofs for the host %s", p.GetStsHost())
+	}
+	return Claim{p}, nil
+}
+
+// Verify returns the ARN of whoever signed the claim for this binding.
+func (s *Verifier) Verify(ctx context.Context, claim Claim, binding stsproof.Binding) (string, error) {
+	target := s.override
+	if target == nil {
+		target = &url.URL{Scheme: "https", Host: claim.proof.GetStsHost()}
+	}
+	call := relay{client: s.http, url: target.Scheme + "://" + target.Host + "/", host: claim.proof.GetStsHost(), header: stsproof.Header(claim.proof, binding)}
+	for attempt := 1; ; attempt++ {
+		turn := s.pacer.Reserve()
+		if turn.Delay() > maxQueueing {
+			turn.Cancel()
+			return "", refusal.New(refusal.Overloaded, "too many requests are waiting for STS")
+		}
+		wait := turn.Delay()
+		if attempt > 1 {
+			wait += rand.N(time.Duration(attempt) * 100 * time.Millisecond)
+		}
+		if err := sleep(ctx, wait); err != nil {
+			turn.Cancel()
+			return "", refusal.New(refusal.Overloaded, "the request ended while it waited for STS").Because(err)
+		}
+		caller, err := s.call(ctx, call)
+		s.observe(err)
+		// Throttling passes, and a kept-alive connection may just have been closed.
+		if passing := awsconf.Throttled(err) || errors.Is(err, errConnection); !passing || attempt == maxAttempts {
+			return caller, err
+		}
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	if d <= 0 {
+		return ctx.Err()
+	}
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(d):
+		return nil
+	}
+}
+
+func (s *Verifier) call(ctx context.Context, call relay) (string, error) {
+	// The call is paid for, so its verdict is awaited. Otherwise junk that hangs up early would never be known as junk.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
+	defer cancel()
+	out, err := s.client.GetCallerIdentity(ctx, nil, func(o *sts.Options) { o.HTTPClient = call })
+	if err != nil {
+		return "", classify(err)
+	}
+	caller, err := arn.Parse(aws.ToString(out.Arn))
+	if err != nil || caller.AccountID != aws.ToString(out.Account) {
+		return "", unavailable(errors.New("the reply has no ARN, or one of another account than it names"))
+	}
+	return caller.String(), nil
+}
+
+func unavailable(cause error) error {
+	return refusal.New(refusal.STSUnavailable, "the server got no usable answer from STS").Because(cause)
+}
+
+var errorCode = regexp.MustCompile(`^[A-Za-z.]{1,40}$`)
+
+// classify keeps only an error's code. AWS's message may quote the signed request, token and all.
+func classify(err error) error {
+	api, ok := errors.AsType[smithy.APIError](err)
+	if !ok {
+		if _, garbled := errors.AsType[*smithy.DeserializationError](err); garbled {
+			err = errors.New("the reply cannot be decoded")
+		}
+		return unavailable(err)
+	}
+	switch code := api.ErrorCode(); code {
+	case "SignatureDoesNotMatch", "InvalidClientTokenId", "IncompleteSignature", "MissingAuthenticationToken", "AccessDenied":
+		if strings.HasPrefix(api.ErrorMessage(), "Signature expired") || strings.HasPrefix(api.ErrorMessage(), "Signature not yet current") {
+			return refusal.New(refusal.ClockSkew, "STS finds the clocks of both the node and the server wrong")
+		}
+		return refusal.New(refusal.ProofRejected, "STS rejected the proof with %s", code)
+	case "ExpiredToken":
+		return refusal.New(refusal.CredentialsExpired, "STS says that the session token has expired")
+	default:
+		if !errorCode.MatchString(code) {
+			code = "UnknownError"
+		}
+		cause := &smithy.GenericAPIError{Code: code, Message: "from STS"}
+		if response, ok := errors.AsType[*awshttp.ResponseError](err); ok {
+			cause.Message += fmt.Sprintf(", with HTTP status %d", response.HTTPStatusCode())
+		}
+		return unavailable(cause)
+	}
+}

@@ -1,0 +1,135 @@
+package stsverify
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"golang.org/x/time/rate"
+
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
+)
+
+const (
+	regionalHost = "sts.us-west-2.amazonaws.com"
+	genuineReply = "<GetCallerIdentityResponse><GetCallerIdentityResult><Arn>arn:aws:sts::111122223333:assumed-role/node/a</Arn>" +
+		"<Account>111122223333</Account></GetCallerIdentityResult></GetCallerIdentityResponse>"
+)
+
+// A stub takes the place of the network, so that nothing is dialled.
+type stub struct {
+	status int
+	body   string
+	urls   []string
+	unread *strings.Reader
+}
+
+func (s *stub) RoundTrip(request *http.Request) (*http.Response, error) {
+	s.urls, s.unread = append(s.urls, request.URL.String()), strings.NewReader(s.body)
+	return &http.Response{StatusCode: s.status, Header: http.Header{}, Body: io.NopCloser(s.unread)}, nil
+}
+
+func newSTS(t *testing.T, endpoint string, network *stub) *Verifier {
+	t.Helper()
+	config := aws.Config{Region: "us-west-2", BaseEndpoint: &endpoint, Credentials: aws.AnonymousCredentials{}}
+	s := testpki.Must(New(t.Context(), config, Options{Rate: 1000, Observe: func(error) {}}))
+	if network != nil {
+		s.http.Transport = network
+	}
+	return s
+}
+
+func verify(t *testing.T, s *Verifier) error {
+	t.Helper()
+	binding, creds := stsproof.Binding{Cluster: "prod"}, aws.Credentials{AccessKeyID: "id", SecretAccessKey: "secret", SessionToken: "token"}
+	signed := testpki.Must(stsproof.Sign(t.Context(), creds, regionalHost, "us-west-2", binding, time.Now()))
+	_, err := s.Verify(t.Context(), testpki.Must(s.Screen(signed, time.Now())), binding)
+	return err
+}
+
+func TestTheAllowedHostsAreExactlyTheRegionsAndTheOperators(t *testing.T) {
+	hosts := allowedHosts(t.Context(), "us-west-2", &url.URL{Host: "override.example:443"}, []string{"Extra.Example:443"})
+	expect.Equal(t, slices.Sorted(maps.Keys(hosts)), []string{
+		"extra.example", "override.example", "sts-fips.us-west-2.amazonaws.com", "sts-fips.us-west-2.api.aws", "sts.amazonaws.com", regionalHost, "sts.us-west-2.api.aws",
+	})
+}
+
+func TestAProofGoesToTheConfiguredEndpointOrElseOverTLS(t *testing.T) {
+	network := &stub{status: http.StatusOK, body: genuineReply}
+	s := newSTS(t, "http://127.0.0.1:1", network)
+	expect.OK(t, verify(t, s))
+	s.override = nil
+	expect.OK(t, verify(t, s))
+	expect.Equal(t, network.urls, []string{"http://127.0.0.1:1/", "https://" + regionalHost + "/"})
+}
+
+func TestAnEndpointThatIsNoURLIsAnError(t *testing.T) {
+	for _, endpoint := range []string{"127.0.0.1", "http://%"} {
+		_, err := New(t.Context(), aws.Config{Region: "us-west-2", BaseEndpoint: &endpoint, Credentials: aws.AnonymousCredentials{}}, Options{})
+		expect.Error(t, err, "is not a URL")
+	}
+}
+
+// A reply may quote the signed request, token and all.
+func TestNoPartOfABadReplyIsKept(t *testing.T) {
+	failure := func(code, message string) string {
+		return "<ErrorResponse><Error><Code>" + code + "</Code><Message>" + message + "</Message></Error></ErrorResponse>"
+	}
+	for _, tc := range []struct {
+		stub
+		want refusal.Reason
+	}{
+		{stub{status: http.StatusForbidden, body: failure("AccessDenied", "QUOTED")}, refusal.ProofRejected},
+		{stub{status: http.StatusForbidden, body: failure("SignatureDoesNotMatch", "Signature expired: QUOTED")}, refusal.ClockSkew},
+		{stub{status: http.StatusForbidden, body: failure("SignatureDoesNotMatch", "Signature not yet current: QUOTED")}, refusal.ClockSkew},
+		{stub{status: http.StatusBadRequest, body: failure("Odd", "QUOTED")}, refusal.STSUnavailable},
+		{stub{status: http.StatusBadRequest, body: failure("a QUOTED b", "")}, refusal.STSUnavailable},
+		{stub{status: http.StatusOK, body: "<GetCallerIdentityResponse><QUOTED></GetCallerIdentityResponse>"}, refusal.STSUnavailable},
+		{stub{status: http.StatusOK, body: "<GetCallerIdentityResponse><GetCallerIdentityResult><Arn>QUOTED</Arn></GetCallerIdentityResult></GetCallerIdentityResponse>"}, refusal.STSUnavailable},
+		{stub{status: http.StatusAccepted, body: genuineReply}, refusal.STSUnavailable},
+	} {
+		err := verify(t, newSTS(t, "http://127.0.0.1:1", &tc.stub))
+		if kept := fmt.Sprint(err, errors.Unwrap(err)); refusal.ReasonOf(err) != tc.want || strings.Contains(kept, "QUOTED") {
+			t.Errorf("the reply %d %s gave %q; want %s, with nothing quoted", tc.status, tc.body, kept, tc.want)
+		}
+		if len(tc.urls) != 1 {
+			t.Errorf("the reply %d %s cost %d calls, want 1", tc.status, tc.body, len(tc.urls))
+		}
+	}
+}
+
+func TestSTSIsNotCalledBeyondTheRate(t *testing.T) {
+	network := &stub{status: http.StatusOK, body: genuineReply}
+	s := newSTS(t, "http://127.0.0.1:1", network)
+	s.pacer = rate.NewLimiter(rate.Every(time.Hour), 1)
+	expect.OK(t, verify(t, s))
+	expect.Error(t, verify(t, s), "too many requests are waiting")
+	expect.Equal(t, len(network.urls), 1)
+}
+
+func TestLittleOfAnOversizedReplyIsRead(t *testing.T) {
+	network := &stub{status: http.StatusOK, body: genuineReply + strings.Repeat(" ", 1<<20)}
+	expect.Error(t, errors.Unwrap(verify(t, newSTS(t, "http://127.0.0.1:1", network))), "the reply is over")
+	if read := len(network.body) - network.unread.Len(); read > 2*maxReply {
+		t.Errorf("%d bytes of the body were read", read)
+	}
+
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Padding", strings.Repeat("a", 2*maxReply))
+		_, _ = io.WriteString(w, genuineReply)
+	}))
+	defer server.Close()
+	expect.Error(t, verify(t, newSTS(t, server.URL, nil)), "no usable answer")
+}

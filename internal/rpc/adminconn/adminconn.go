@@ -1,0 +1,124 @@
+// Package adminconn connects to AdminService, by the Unix socket or as a Kubernetes user.
+package adminconn
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/local"
+	"google.golang.org/grpc/resolver"
+	"google.golang.org/grpc/resolver/manual"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/pkiutil"
+)
+
+// A refusal's list of blockers travels in the trailers, and a dry run's in the message.
+const maxReply = 32 << 20
+
+func dial(target string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
+	return grpc.NewClient(target, append(options, grpc.WithMaxHeaderListSize(maxReply), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)))...)
+}
+
+// Socket connects to the admin socket.
+func Socket(ctx context.Context, path string) (*grpc.ClientConn, error) {
+	connect := func(ctx context.Context, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", path)
+	}
+	// Tried now, since gRPC would bury the cause.
+	trial, err := connect(ctx, "")
+	if err != nil {
+		return nil, fmt.Errorf("%w; run this as root on a server's host, or give --kubeconfig", err)
+	}
+	_ = trial.Close()
+	return dial("passthrough:///localhost", grpc.WithContextDialer(connect), grpc.WithTransportCredentials(local.NewCredentials()))
+}
+
+// Remote connects to a live replica, or to server if that is given. The
+// cluster says where the replicas are and what verifies them, and the
+// kubeconfig's credentials go only to a server that has been verified.
+func Remote(ctx context.Context, config *rest.Config, namespace, server string) (*grpc.ClientConn, error) {
+	client, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	roots, err := bundle.Published(ctx, client, namespace)
+	if err != nil {
+		return nil, fmt.Errorf("is kubelet-ca installed? Reading its bundle %w", err)
+	}
+	addresses := []resolver.Address{{Addr: server}}
+	if server == "" {
+		if addresses, err = replicaAddresses(ctx, replica.Leases{Client: client, Namespace: namespace}); err != nil {
+			return nil, err
+		}
+	}
+	tlsConfig := &tls.Config{MinVersion: tls.VersionTLS13, ServerName: policy.ServerName, RootCAs: pkiutil.NewPool(roots...)}
+	own, err := rest.TLSConfigFor(config)
+	if err != nil {
+		return nil, err
+	}
+	if own != nil {
+		tlsConfig.GetClientCertificate = own.GetClientCertificate
+	}
+	wrapped, err := rest.HTTPWrappersForConfig(config, echo{})
+	if err != nil {
+		return nil, err
+	}
+	replicas := manual.NewBuilderWithScheme("replicas")
+	replicas.InitialState(resolver.State{Addresses: addresses})
+	return dial("replicas:///"+policy.ServerName, grpc.WithResolvers(replicas),
+		grpc.WithTransportCredentials(credentials.NewTLS(tlsConfig)), grpc.WithPerRPCCredentials(bearer{wrapped}))
+}
+
+func replicaAddresses(ctx context.Context, leases replica.Leases) ([]resolver.Address, error) {
+	live, err := leases.Live(ctx, time.Now())
+	if err != nil {
+		return nil, err
+	}
+	if len(live) == 0 {
+		return nil, fmt.Errorf("no server has a live Lease in the namespace %s; is this machine's clock right?", leases.Namespace)
+	}
+	addresses := make([]resolver.Address, len(live))
+	for i := range live {
+		addresses[i].Addr = live[i].Address
+	}
+	return addresses, nil
+}
+
+// bearer gets a token as client-go would, exec plugins included, by showing its wrappers a request that goes nowhere.
+type bearer struct{ wrapped http.RoundTripper }
+
+func (bearer) RequireTransportSecurity() bool { return true }
+
+func (b bearer) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+policy.ServerName, http.NoBody)
+	if err != nil {
+		return nil, err
+	}
+	response, err := b.wrapped.RoundTrip(request)
+	if err != nil {
+		return nil, err
+	}
+	sent := response.Request.Header
+	if sent.Get("Impersonate-User") != "" {
+		err = errors.New("the kubeconfig impersonates a user, which kubelet-ca does not support")
+	}
+	return map[string]string{"authorization": sent.Get("Authorization")}, errors.Join(err, response.Body.Close())
+}
+
+type echo struct{}
+
+func (echo) RoundTrip(request *http.Request) (*http.Response, error) {
+	return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody, Request: request}, nil
+}

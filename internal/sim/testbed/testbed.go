@@ -1,0 +1,153 @@
+// Package testbed runs the real server and the AWS simulator inside a test, on loopback.
+package testbed
+
+import (
+	"crypto/x509"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	sdk "github.com/aws/aws-sdk-go-v2/aws"
+
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
+
+	"github.com/kubeletca/kubelet-ca/client"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/adminconn"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+)
+
+// A Bed is a server's settings and surroundings. Change them, then call Start.
+type Bed struct {
+	T      testing.TB
+	AWS    *sandbox.AWS
+	CA     testpki.Pair
+	Config serverconfig.Config
+	Env    serverconfig.Environment
+	// ServerAWS is how the server reaches the simulator.
+	ServerAWS sdk.Config
+	Server    *sandbox.Server
+	// Log has all that the server logged, at every level.
+	Log expect.Buffer
+
+	offset   atomic.Int64
+	launched atomic.Uint32
+}
+
+// New returns a bed in us-west-2, with no server yet.
+func New(t testing.TB) *Bed { return InRegion(t, "us-west-2") }
+
+// InRegion is New for any region.
+func InRegion(t testing.TB, region string) *Bed {
+	t.Helper()
+	b := &Bed{T: t, AWS: testpki.Must(sandbox.StartAWS(region)), CA: testpki.CA("kubernetes")}
+	t.Cleanup(b.AWS.Endpoint.Close)
+	// t.TempDir can be too long for a socket's path.
+	dir := testpki.Must(os.MkdirTemp("", "bed")) //nolint:usetesting // See above.
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	certFile, keyFile := b.CA.Files(t)
+	b.Config = sandbox.ServerConfig(dir, certFile, keyFile)
+	b.Config.AdminSocket = filepath.Join(dir, "admin.sock")
+	b.Config.Limits.EC2Rate = 1000
+	b.ServerAWS = b.AWS.Config(b.AWS.ServerCredentials())
+	b.Env = serverconfig.Environment{
+		Now: b.Now,
+		Log: slog.New(slog.NewTextHandler(&b.Log, &slog.HandlerOptions{Level: slog.LevelDebug})),
+	}
+	return b
+}
+
+// Now is the server's clock.
+func (b *Bed) Now() time.Time { return time.Now().Add(time.Duration(b.offset.Load())) }
+
+// Advance moves the server's clock. The simulator's stays.
+func (b *Bed) Advance(d time.Duration) { b.offset.Add(int64(d)) }
+
+// Start starts the server, or restarts it on the same address.
+func (b *Bed) Start() *Bed {
+	b.T.Helper()
+	if b.Server != nil {
+		b.Stop()
+		b.Config.Listen = b.Server.Address
+	}
+	b.Env.OpenProvider = aws.Opener(b.ServerAWS)
+	server, err := sandbox.StartServer(b.T.Context(), b.Config, b.Env)
+	if err != nil {
+		b.T.Fatal(err)
+	}
+	b.Server = server
+	b.T.Cleanup(func() { _ = server.Stop() })
+	return b
+}
+
+// Stop drains the server.
+func (b *Bed) Stop() {
+	b.T.Helper()
+	if err := b.Server.Stop(); err != nil {
+		b.T.Fatal(err)
+	}
+}
+
+// A Member is a simulated instance of the cluster, and its credentials. Nothing may dial its addresses.
+type Member struct {
+	awssim.Instance
+	Credentials awssim.Credentials
+}
+
+// IP returns the primary address.
+func (n Member) IP() netip.Addr { return n.Interfaces[0].IPv4[0] }
+
+// Launch adds a member of the cluster, with edits.
+func (b *Bed) Launch(edits ...func(*awssim.Instance)) Member {
+	n := b.launched.Add(1)
+	ip := netip.MustParseAddr(fmt.Sprintf("10.0.%d.%d", n/250, 1+n%250))
+	instance := awssim.Instance{
+		ID: fmt.Sprintf("i-%017x", n), Role: sandbox.Role, Tags: map[string]string{sandbox.ClusterTag: "owned"},
+		PrivateDNSName: b.AWS.PrivateDNSName(ip), Interfaces: []awssim.Interface{{IPv4: []netip.Addr{ip}}},
+	}
+	for _, edit := range edits {
+		edit(&instance)
+	}
+	return Member{Instance: instance, Credentials: b.AWS.Put(instance)}
+}
+
+// ClientConfig returns the settings of a client that makes one attempt.
+func (b *Bed) ClientConfig(creds awssim.Credentials) client.Config {
+	return client.Config{
+		Servers: []string{b.Server.Address}, ClusterName: sandbox.Cluster, Roots: []*x509.Certificate{b.CA.Cert}, AWS: b.AWS.Config(creds), MaxAttempts: 1,
+	}
+}
+
+// Issue makes one attempt.
+func (b *Bed) Issue(creds awssim.Credentials, request client.Request) (*client.Certificate, error) {
+	return testpki.Must(client.New(b.ClientConfig(creds))).Issue(b.T.Context(), request)
+}
+
+// MustIssue is Issue for a request that must succeed.
+func (b *Bed) MustIssue(node Member) *client.Certificate {
+	b.T.Helper()
+	cert, err := b.Issue(node.Credentials, client.Request{})
+	if err != nil {
+		b.T.Fatal(err)
+	}
+	return cert
+}
+
+// Admin returns a client of the admin socket.
+func (b *Bed) Admin() pb.AdminServiceClient {
+	conn := testpki.Must(adminconn.Socket(b.T.Context(), b.Config.AdminSocket))
+	b.T.Cleanup(func() { _ = conn.Close() })
+	return pb.NewAdminServiceClient(conn)
+}
+
+// Audit returns the audit log.
+func (b *Bed) Audit() string { return string(testpki.Must(os.ReadFile(b.Config.AuditFile()))) }

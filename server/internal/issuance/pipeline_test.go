@@ -1,0 +1,43 @@
+package issuance
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
+	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
+	"github.com/kubeletca/kubelet-ca/server/internal/guard"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+)
+
+// The server's own tests connect only from loopback, so they cannot show this.
+func TestOnlyLoopbackStandsForTheServersHost(t *testing.T) {
+	host, stranger := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("10.0.0.2")
+	p := &Pipeline{policy: &policy.Policy{}, view: testpki.Must(cluster.NewView(cluster.Options{})), hostAddresses: func() []netip.Addr { return []netip.Addr{host} }}
+	member := &machine.Machine{Primary: []netip.Addr{host}}
+	for source, want := range map[netip.Addr]netip.Addr{netip.IPv6Loopback(): host, stranger: stranger} {
+		expect.Equal(t, p.evidence(source, nil, member, &keyset.Snapshot{Keyset: &keyset.Keyset{}}).Sources, []netip.Addr{want})
+	}
+}
+
+// Otherwise an outage of STS would have every node held back.
+func TestOnlyACallersFaultCountsAgainstIt(t *testing.T) {
+	for reason, want := range map[refusal.Reason]bool{
+		refusal.ProofRejected: true, refusal.RoleNotAllowed: true, refusal.STSUnavailable: false, refusal.Overloaded: false,
+	} {
+		if got := isJunk(reason); got != want {
+			t.Errorf("isJunk(%s) = %t, want %t", reason, got, want)
+		}
+	}
+}
+
+func TestASourceThatIsHeldBackCostsNoCallToSTS(t *testing.T) {
+	p, source := &Pipeline{sources: guard.NewSources(guard.Limits{Rate: 1})}, netip.MustParseAddr("10.0.0.1")
+	testpki.Must(p.sources.Prove(source))
+	_, err := p.identify(t.Context(), source, nil, nil)
+	expect.Equal(t, refusal.ReasonOf(err), refusal.RateLimited)
+}

@@ -1,0 +1,75 @@
+package issuance
+
+import (
+	"context"
+	"crypto/x509"
+	"log/slog"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/text"
+	"github.com/kubeletca/kubelet-ca/server/internal/audit"
+	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
+)
+
+// A Recorder puts what became of each request in the audit log, the server's log and the metrics.
+type Recorder struct {
+	audit   *audit.Log
+	sampler *audit.Sampler
+	metrics *metrics.Metrics
+	log     *slog.Logger
+	now     func() time.Time
+}
+
+// NewRecorder returns a Recorder.
+func NewRecorder(auditLog *audit.Log, m *metrics.Metrics, log *slog.Logger, now func() time.Time) *Recorder {
+	return &Recorder{audit: auditLog, sampler: audit.NewSampler(), metrics: m, log: log, now: now}
+}
+
+// issued records a certificate. If it fails, nobody may see that certificate.
+func (r *Recorder) issued(record *audit.Record, leaf *x509.Certificate, ca string) error {
+	entry := *record
+	entry.Event, entry.Certificate = audit.Issued, audit.Describe(leaf, ca)
+	if err := r.audit.Write(entry); err != nil {
+		return AuditFailed(err)
+	}
+	r.metrics.Issued.WithLabelValues(string(record.Door)).Inc()
+	r.log.Info("issued", "requestID", record.RequestID, "door", record.Door, "subject", leaf.Subject.CommonName, "notAfter", leaf.NotAfter)
+	return nil
+}
+
+func (r *Recorder) cutShort(record *audit.Record, ca string, caExpires time.Time) {
+	r.metrics.Shortened.Inc()
+	r.log.Warn("the certificate was cut short, because its CA expires first; rotate the CA", "requestID", record.RequestID, "ca", ca, "caExpires", text.Time(caExpires))
+}
+
+// AuditFailed is the refusal of anything that could not be recorded.
+func AuditFailed(cause error) error {
+	return refusal.New(refusal.AuditUnavailable, "the server cannot write its audit log, and does nothing that it cannot record").Because(cause)
+}
+
+// Refuse counts a refusal and, unless there are too many like it, logs and audits it.
+func (r *Recorder) Refuse(ctx context.Context, record *audit.Record, err error) *refusal.Error {
+	refused := refusal.From(err)
+	r.metrics.Refusals.WithLabelValues(string(record.Door), string(refused.Reason)).Inc()
+	entry := *record
+	entry.Event, entry.Reason, entry.Detail = audit.Refused, refused.Reason, refused.Detail
+	if !r.sampler.Keep(&entry, r.now()) {
+		return refused
+	}
+	attrs := []slog.Attr{
+		slog.String("requestID", entry.RequestID), slog.String("door", string(entry.Door)), slog.String("reason", string(entry.Reason)),
+		slog.String("detail", entry.Detail), slog.String("caller", entry.Caller), slog.String("source", entry.Source),
+	}
+	if refused.Cause != nil {
+		attrs = append(attrs, slog.String("cause", text.Clip(refused.Cause.Error(), 1024)))
+	}
+	r.log.LogAttrs(ctx, slog.LevelWarn, "refused", attrs...)
+	// A record of this refusal would have to fit where the last one did not.
+	if refused.Reason != refusal.AuditUnavailable {
+		if err := r.audit.Write(entry); err != nil {
+			r.log.Error("cannot audit a refusal", "requestID", entry.RequestID, "error", err)
+		}
+	}
+	return refused
+}

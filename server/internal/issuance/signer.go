@@ -1,0 +1,80 @@
+package issuance
+
+import (
+	"crypto"
+	"crypto/x509"
+
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/pkiutil"
+	"github.com/kubeletca/kubelet-ca/server/internal/audit"
+	"github.com/kubeletca/kubelet-ca/server/internal/authority"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+)
+
+// A Signer turns a grant into a certificate. It returns none that is not in the audit log.
+type Signer struct {
+	keeper   *keyset.Keeper
+	recorder *Recorder
+}
+
+// NewSigner returns a Signer.
+func NewSigner(keeper *keyset.Keeper, recorder *Recorder) *Signer {
+	return &Signer{keeper: keeper, recorder: recorder}
+}
+
+// Issued is a certificate that is in the audit log.
+type Issued struct {
+	// Chain is leaf first.
+	Chain []*x509.Certificate
+	// Keyset is the one that it was signed under.
+	Keyset *keyset.Snapshot
+}
+
+// Sign signs with the active CA.
+func (s *Signer) Sign(grant policy.Grant, record *audit.Record) (Issued, error) {
+	keys, err := s.keeper.Require()
+	if err != nil {
+		return Issued{}, err
+	}
+	leaf, err := s.SignWith(keys, keys.Active(), grant, record)
+	if err != nil {
+		return Issued{}, err
+	}
+	return Issued{Chain: append([]*x509.Certificate{leaf}, keys.ActiveChain(s.keeper.Now())...), Keyset: keys}, nil
+}
+
+// SignWith is the only place where a leaf is signed.
+func (s *Signer) SignWith(keys *keyset.Snapshot, ca *keyset.CA, grant policy.Grant, record *audit.Record) (*x509.Certificate, error) {
+	now := s.keeper.Now()
+	key, err := keys.Signer(ca, now)
+	if err != nil {
+		return nil, refusal.New(refusal.SignerUnavailable, "the server's CA cannot sign").Because(err)
+	}
+	issuer := authority.NewIssuer(ca.Chain, key)
+	leaf, err := issuer.Sign(grant, now)
+	if err != nil {
+		return nil, refusal.New(refusal.SignerUnavailable, "the server's CA could not sign this certificate").Because(err)
+	}
+	if err := s.recorder.issued(record, leaf, string(ca.ID)); err != nil {
+		return nil, err
+	}
+	if issuer.NotAfter.Before(now.Add(grant.Lifetime())) {
+		s.recorder.cutShort(record, string(ca.ID), issuer.NotAfter)
+	}
+	return leaf, nil
+}
+
+// NewOwnRequest makes a key and its request, for a certificate that the server gets for itself or for an add-on.
+func NewOwnRequest() (crypto.Signer, policy.Request, error) {
+	key, err := pkiutil.GenerateKey()
+	if err != nil {
+		return nil, policy.Request{}, err
+	}
+	csr, err := policy.NewCSR(key, "", policy.Names{})
+	if err != nil {
+		return nil, policy.Request{}, err
+	}
+	request, err := policy.ParseRequest(csr)
+	return key, request, err
+}

@@ -1,0 +1,47 @@
+package rotation
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/server/internal/plans"
+)
+
+// catchUp is how long a step waits for replicas to hear of the one before it.
+const catchUp = 5 * time.Second
+
+// gateOnReplicas needs every live replica to be at base's revision and, unless it is nil, able to sign with ca.
+func (s *Steps) gateOnReplicas(ctx context.Context, base *keyset.Snapshot, ca *keyset.CA, plan *pb.Plan) []replica.Status {
+	lags := func(r replica.Status) bool { return r.Revision < base.Revision }
+	replicas, err := s.Replicas(ctx)
+	for deadline := time.Now().Add(catchUp); slices.ContainsFunc(replicas, lags) && time.Now().Before(deadline) && ctx.Err() == nil; {
+		time.Sleep(catchUp / 25)
+		replicas, err = s.Replicas(ctx)
+	}
+	// A directory has one server, which needs no API to vouch for itself.
+	if err != nil && s.Config.Keyset.Store == serverconfig.Secret {
+		plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "replicas", err.Error(), "wait for the Kubernetes API")
+	} else if err != nil {
+		plans.Note(plan, "Only this server was checked: %v.", err)
+	}
+	for _, r := range replicas {
+		why := ""
+		if len(r.Problems) > 0 {
+			why = ": " + strings.Join(r.Problems, "; ")
+		}
+		switch {
+		case lags(r):
+			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_REPLICA, r.Name, fmt.Sprintf("it is at revision %d, not %d%s", r.Revision, base.Revision, why), "see its log")
+		case ca != nil && !slices.Contains(r.UsableCAs, string(ca.ID)):
+			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_REPLICA, r.Name, "it cannot sign with CA "+string(ca.ID)+why, "give that host access to the key, "+ca.Key.String())
+		}
+	}
+	return replicas
+}

@@ -2,6 +2,7 @@
 package testbed
 
 import (
+	"context"
 	"crypto/x509"
 	"fmt"
 	"log/slog"
@@ -18,6 +19,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/client"
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/provider"
 	"github.com/kubeletca/kubelet-ca/internal/rpc/adminconn"
 	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
@@ -60,6 +62,9 @@ func InRegion(t testing.TB, region string) *Bed {
 	b.Config.Limits.EC2Rate = 1000
 	b.ServerAWS = b.AWS.Config(b.AWS.ServerCredentials())
 	b.Env = serverconfig.Environment{
+		OpenProvider: func(ctx context.Context, c *serverconfig.Config, observe provider.Observer) (provider.Provider, error) {
+			return aws.Opener(b.ServerAWS)(ctx, c, observe) // late, since a test may change ServerAWS
+		},
 		Now: b.Now,
 		Log: slog.New(slog.NewTextHandler(&b.Log, &slog.HandlerOptions{Level: slog.LevelDebug})),
 	}
@@ -79,7 +84,6 @@ func (b *Bed) Start() *Bed {
 		b.Stop()
 		b.Config.Listen = b.Server.Address
 	}
-	b.Env.OpenProvider = aws.Opener(b.ServerAWS)
 	server, err := sandbox.StartServer(b.T.Context(), b.Config, b.Env)
 	if err != nil {
 		b.T.Fatal(err)

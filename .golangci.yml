@@ -42,6 +42,8 @@ linters:
             - {pkg: k8s.io, desc: the agent must stay small}
         commands:
           files: ["!**/cmd/**", "!**/internal/cli/**", "!**/test/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/kubeletca/kubelet-ca/internal/cli/term] # each report prints itself
           deny:
             - {pkg: github.com/kubeletca/kubelet-ca/internal/cli/, desc: "commands call packages, and not the other way round"}
         simulator:

@@ -13,7 +13,7 @@ func TestWhatEachPartMayNotLink(t *testing.T) {
 		"internal/policy":       {"github.com/aws/", "google.golang.org/", "github.com/spf13/", "k8s.io/", module + "internal/provider"},
 		"server/...":            {"github.com/aws/", module + "internal/sim"},
 		"cmd/kubelet-ca-server": {module + "internal/sim"},
-		"cmd/kubelet-ca-agent":  {module + "internal/sim", module + "server", "k8s.io/", "github.com/aws/aws-sdk-go-v2/service/ec2"},
+		"cmd/kubelet-ca-agent":  {module + "internal/sim", module + "server", "github.com/cloudflare/cfssl", "k8s.io/", "github.com/aws/aws-sdk-go-v2/service/ec2"},
 	} {
 		linked, err := exec.CommandContext(t.Context(), "go", "list", "-deps", module+part).CombinedOutput()
 		if err != nil {

@@ -46,7 +46,7 @@ func (c *cluster) awaitDoctor(passing ...string) {
 	for _, name := range passing {
 		texts = append(texts, fmt.Sprintf("%-8s %s ", "PASS", name))
 	}
-	c.first.Until("kubelet-ca doctor", texts...)
+	c.T.Log("kubelet-ca doctor\n" + c.first.Until("kubelet-ca doctor", texts...))
 }
 
 // shellPods give `logs` and `exec` something to reach on every node.

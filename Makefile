@@ -70,7 +70,7 @@ fuzz:
 		echo "$$dir $$name"; go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 5s "$$dir" || exit 1; \
 	done
 
-GUARDED := internal/policy $(addprefix internal/provider/aws/,kmskey membership stsverify) \
+GUARDED := $(addprefix internal/,machine policy proof kube/bundle provider/aws) $(addprefix internal/provider/aws/,kmskey membership stsverify) \
 	$(addprefix server/internal/,admin agents authority cluster csr identity issuance keyset rotation)
 mutants:
 	go run ./test/mutate -tests server,client,internal/cli $(GUARDED)

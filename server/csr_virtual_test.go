@@ -63,6 +63,19 @@ func TestAVirtualKubeletsTokenMustBeBoundToOnePod(t *testing.T) {
 	c.wantStates(map[string]string{"bound": "certificate, Approved", "no-name": notLive, "two-uids": notLive, "gone": notLive, "unreadable": "untouched"})
 }
 
+func TestAVirtualKubeletCannotTakeANameThatEC2MayGive(t *testing.T) {
+	t.Parallel()
+	c := newVirtualCluster(t)
+	c.Config.CSR.VirtualKubelets[0].NodeNames = []string{"*"}
+	named := func(node string) *signingRequest {
+		return c.virtualCSR(node, virtualPodIP, corev1.PodSpec{}, func(r *signingRequest) {
+			r.Spec.Request = approvedCSR(node, "", testpki.Key(), node, virtualPodIP).Spec.Request
+		})
+	}
+	c.runOn(named("virtual"), named("ip-10-9-9-9"))
+	c.wantStates(map[string]string{"virtual": "certificate, Approved", "ip-10-9-9-9": "Approved, Failed NAME_RESERVED"})
+}
+
 func TestAVirtualKubeletGetsTheAddressOfAKnownWorkerOnly(t *testing.T) {
 	t.Parallel()
 	c := newVirtualCluster(t)

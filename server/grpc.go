@@ -49,7 +49,9 @@ func (s *Server) publicServer(healthServer *health.Server) *grpc.Server {
 		grpc.ChainUnaryInterceptor(s.recoverPanic, s.limitUnary, s.admin.Intercept),
 		grpc.StreamInterceptor(s.limitStream),
 	)
-	pb.RegisterNodeServiceServer(server, &nodeService{server: s})
+	pb.RegisterNodeServiceServer(server, &nodeService{
+		cluster: s.config.ClusterName, pipeline: s.pipeline, recorder: s.recorder, keeper: s.keeper, roster: &s.roster, metrics: s.metrics, now: s.env.Now,
+	})
 	s.registerShared(server, healthServer)
 	return server
 }

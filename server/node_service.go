@@ -4,10 +4,15 @@ import (
 	"context"
 	"time"
 
+	"github.com/kubeletca/kubelet-ca/server/internal/agents"
+
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
+	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
 )
 
 // issueTimeout bounds a call whose caller set no deadline.
@@ -15,7 +20,13 @@ const issueTimeout = 15 * time.Second
 
 type nodeService struct {
 	pb.UnimplementedNodeServiceServer
-	server *Server
+	cluster  string
+	pipeline *issuance.Pipeline
+	recorder *issuance.Recorder
+	keeper   *keyset.Keeper
+	roster   *agents.Roster
+	metrics  *metrics.Metrics
+	now      func() time.Time
 }
 
 func begin(ctx context.Context, door audit.Door) *audit.Record {
@@ -25,23 +36,23 @@ func begin(ctx context.Context, door audit.Door) *audit.Record {
 }
 
 func (n *nodeService) refuse(ctx context.Context, record *audit.Record, err error) error {
-	return rpc.RefusalStatus(n.server.recorder.Refuse(ctx, record, err), record.RequestID)
+	return rpc.RefusalStatus(n.recorder.Refuse(ctx, record, err), record.RequestID)
 }
 
 func (n *nodeService) Issue(ctx context.Context, request *pb.IssueRequest) (*pb.IssueResponse, error) {
 	ctx, cancel := context.WithTimeout(ctx, issueTimeout)
 	defer cancel()
 	started, record := time.Now(), begin(ctx, audit.IssueRPC)
-	issued, err := n.server.pipeline.Issue(ctx, guard.Source(ctx), request, record)
+	issued, err := n.pipeline.Issue(ctx, guard.Source(ctx), request, record)
 	if err != nil {
 		return nil, n.refuse(ctx, record, err)
 	}
-	n.server.metrics.IssueSeconds.Observe(time.Since(started).Seconds())
+	n.metrics.IssueSeconds.Observe(time.Since(started).Seconds())
 	return &pb.IssueResponse{Chain: rpc.EncodeChain(issued.Chain), TrustBundle: rpc.TrustBundle(issued.Keyset.Bundle(), issued.Keyset.BundleChangedAt)}, nil
 }
 
 func (n *nodeService) GetTrustBundle(ctx context.Context, _ *pb.GetTrustBundleRequest) (*pb.GetTrustBundleResponse, error) {
-	keys, err := n.server.keeper.Require()
+	keys, err := n.keeper.Require()
 	if err != nil {
 		return nil, n.refuse(ctx, begin(ctx, audit.CheckIn), err)
 	}
@@ -49,9 +60,9 @@ func (n *nodeService) GetTrustBundle(ctx context.Context, _ *pb.GetTrustBundleRe
 }
 
 func (n *nodeService) CheckIn(ctx context.Context, request *pb.CheckInRequest) (response *pb.CheckInResponse, err error) {
-	keys, err := n.server.keeper.Require()
+	keys, err := n.keeper.Require()
 	if err == nil {
-		response, err = n.server.roster.CheckIn(request, n.server.config.ClusterName, keys.Keyset, n.server.env.Now())
+		response, err = n.roster.CheckIn(request, n.cluster, keys.Keyset, n.now())
 	}
 	if err != nil {
 		return nil, n.refuse(ctx, begin(ctx, audit.CheckIn), err)

@@ -182,7 +182,7 @@ func (s *Server) wire() {
 	s.policy, s.sources = c.Rules(), guard.NewSources(sourceLimits(c))
 	s.recorder = issuance.NewRecorder(s.audit, s.metrics, s.log, now)
 	s.signer = issuance.NewSigner(s.keeper, s.recorder)
-	s.pipeline = issuance.NewPipeline(s.sources, s.provider, s.view, s.policy, s.signer, s.env.HostAddresses)
+	s.pipeline = issuance.NewPipeline(s.sources, s.provider, s.provider, s.view, s.policy, s.signer, s.env.HostAddresses)
 	s.addons = &publish.Addons{API: s.api, Policy: s.policy, Signer: s.signer, Now: now, List: c.Addons}
 	s.admin = &admin.Service{
 		Config: c, API: s.api, Cluster: s.view, Keeper: s.keeper, Audit: s.audit, Recorder: s.recorder, Log: s.log, Now: now, Replicas: s.replicas,

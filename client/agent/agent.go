@@ -76,7 +76,7 @@ func (a *Agent) locked(ctx context.Context, n *situation, work func() error) err
 // makeDir makes the certificate's directory. If that means making the kubelet's own, which
 // will hold every Pod's Secrets, it gives it kubeadm's mode: kubeadm leaves one that exists as it is.
 func (a *Agent) makeDir(dir string) error {
-	if private, err := a.locate(kubeletDir); err == nil && strings.HasPrefix(dir+"/", private+"/") {
+	if private, err := a.root.Resolve(kubeletDir); err == nil && strings.HasPrefix(dir+"/", private+"/") {
 		if err := errors.Join(os.MkdirAll(filepath.Dir(private), 0o755), os.MkdirAll(private, 0o700)); err != nil {
 			return err
 		}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"net/netip"
 	"path/filepath"
@@ -98,25 +97,15 @@ func (a *Agent) targetFor(n *situation) (install.Target, error) {
 		return a.root.Resolve("/" + inside)
 	}
 	if n.mode == agentconfig.Store {
-		dir, err := a.locate(n.setup.CertDir)
+		dir, err := a.root.Resolve(n.setup.CertDir)
 		return install.Store{Dir: dir, Resolve: resolve}, err
 	}
 	// The files themselves are the agent's links, so only their directories are followed.
-	certDir, certErr := a.locate(filepath.Dir(n.setup.CertFile))
-	keyDir, keyErr := a.locate(filepath.Dir(n.setup.KeyFile))
+	certDir, certErr := a.root.Resolve(filepath.Dir(n.setup.CertFile))
+	keyDir, keyErr := a.root.Resolve(filepath.Dir(n.setup.KeyFile))
 	return install.Files{
 		Cert: filepath.Join(certDir, filepath.Base(n.setup.CertFile)), Key: filepath.Join(keyDir, filepath.Base(n.setup.KeyFile)), Resolve: resolve,
 	}, errors.Join(certErr, keyErr)
-}
-
-// locate returns where a host path is, or would be once it is created.
-func (a *Agent) locate(path string) (string, error) {
-	actual, err := a.root.Resolve(path)
-	if parent := filepath.Dir(path); errors.Is(err, fs.ErrNotExist) && parent != path {
-		actual, err = a.locate(parent)
-		return filepath.Join(actual, filepath.Base(path)), err
-	}
-	return actual, err
 }
 
 // leftToKops reports whether the node's files are not ours to change.

@@ -99,7 +99,7 @@ func (a *Agent) changeState(n *situation, change func(*state)) error {
 	if err != nil {
 		return err
 	}
-	dir, err := a.locate(a.config.StateDir)
+	dir, err := a.root.Resolve(a.config.StateDir)
 	if err == nil {
 		err = os.MkdirAll(dir, 0o755)
 	}
@@ -155,7 +155,7 @@ func (a *Agent) readAnchor(n *situation) (found anchor) {
 		file = cmp.Or(n.setup.ClientCAFile, "/etc/kubernetes/pki/ca.crt")
 	}
 	if file != "" {
-		path, err := a.locate(file)
+		path, err := a.root.Resolve(file)
 		if err == nil {
 			found.roots, err = pkiutil.ReadCertificates(path)
 		}

@@ -20,8 +20,8 @@ type APIRequest struct {
 }
 
 // ByNode reports whether a kubelet's credentials made the request.
-func (f *APIRequest) ByNode() bool {
-	return strings.HasPrefix(f.Username, NodePrefix) && slices.Contains(f.Groups, NodeGroup)
+func (a *APIRequest) ByNode() bool {
+	return strings.HasPrefix(a.Username, NodePrefix) && slices.Contains(a.Groups, NodeGroup)
 }
 
 // A CheckedRequest is an APIRequest that passed the checks which need no look-up.
@@ -31,33 +31,33 @@ type CheckedRequest struct {
 }
 
 // CheckNodeRequest checks that a node asks for its own serving certificate.
-func CheckNodeRequest(f *APIRequest) (CheckedRequest, error) {
-	r, err := checkAPIRequest(f)
-	if err == nil && (!f.ByNode() || f.Username != NodePrefix+r.node) {
-		return CheckedRequest{}, refusal.New(refusal.RequesterMismatch, "%s asks for the certificate of %s%s", f.Username, NodePrefix, r.node)
+func CheckNodeRequest(a *APIRequest) (CheckedRequest, error) {
+	r, err := checkAPIRequest(a)
+	if err == nil && (!a.ByNode() || a.Username != NodePrefix+r.node) {
+		return CheckedRequest{}, refusal.New(refusal.RequesterMismatch, "%s asks for the certificate of %s%s", a.Username, NodePrefix, r.node)
 	}
 	return r, err
 }
 
-func checkAPIRequest(f *APIRequest) (CheckedRequest, error) {
-	r, err := ParseRequest(f.CSR)
+func checkAPIRequest(a *APIRequest) (CheckedRequest, error) {
+	r, err := ParseRequest(a.CSR)
 	if err != nil {
 		return CheckedRequest{}, err
 	}
-	for _, usage := range f.Usages {
-		if usage != "digital signature" && usage != "key encipherment" && usage != "server auth" {
+	for _, usage := range a.Usages {
+		if usage != "digital signature" && usage != "key encipherment" && usage != serving.Usage {
 			return CheckedRequest{}, refusal.New(refusal.UsageNotAllowed, "the request asks for the usage %q", usage)
 		}
 	}
 	switch {
-	case !slices.Contains(f.Usages, "server auth"):
+	case !slices.Contains(a.Usages, serving.Usage):
 		return CheckedRequest{}, refusal.New(refusal.UsageNotAllowed, `the request lacks the usage "server auth"`)
 	case r.node == "":
 		return CheckedRequest{}, refusal.New(refusal.RequesterMismatch, "the CSR's subject names no node")
 	case len(r.names.DNS)+len(r.names.IPs) == 0:
 		return CheckedRequest{}, refusal.New(refusal.BadCSR, "the CSR has no DNS name or address")
 	}
-	return CheckedRequest{Request: r, lifetime: f.Lifetime}, nil
+	return CheckedRequest{Request: r, lifetime: a.Lifetime}, nil
 }
 
 // GrantKubelet decides a kubelet's request. It grants exactly the names asked

@@ -1,5 +1,5 @@
 // Package policy decides who gets which certificate. It is pure: the same machine, request
-// and facts always give the same grant or refusal. It calls nothing, and it makes no keys.
+// and facts always give the same grant or refusal. It does no I/O, and it makes no keys.
 package policy
 
 import (
@@ -16,7 +16,7 @@ const (
 	NodePrefix = "system:node:"
 	// ServerName is the name in the server's TLS certificate, whatever its address.
 	ServerName = "server.kubelet-ca.internal"
-	// MaxSkew is how far a node's clock may be from the server's.
+	// MaxSkew is how far a node's clock may be from the server's. STS alone would allow 15 minutes.
 	MaxSkew = 5 * time.Minute
 )
 

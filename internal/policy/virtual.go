@@ -46,8 +46,8 @@ type RealNodes interface {
 }
 
 // CheckVirtualRequest checks that a virtual kubelet asks for a node name that it may claim.
-func CheckVirtualRequest(v *VirtualKubelet, f *APIRequest, nodes RealNodes) (CheckedRequest, error) {
-	r, err := checkAPIRequest(f)
+func CheckVirtualRequest(v *VirtualKubelet, a *APIRequest, nodes RealNodes) (CheckedRequest, error) {
+	r, err := checkAPIRequest(a)
 	if err != nil {
 		return CheckedRequest{}, err
 	}

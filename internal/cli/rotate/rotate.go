@@ -65,7 +65,7 @@ func (r *Rotation) Run(ctx context.Context) (*pb.Plan, error) {
 		switch {
 		case ctx.Err() != nil:
 			return nil, errors.New("interrupted; nothing is lost, and `kubelet-ca ca rotate` carries on from here")
-		case err != nil && (!reached || r.DryRun || !passing(err)):
+		case err != nil && (!reached || r.DryRun || !isTransient(err)):
 			return nil, err
 		case err != nil:
 			r.Notef("Trying again: %v", rpc.Explain(err))
@@ -87,8 +87,8 @@ func (r *Rotation) Run(ctx context.Context) (*pb.Plan, error) {
 	}
 }
 
-// passing reports whether a failure is a server's restart, or another admin's step.
-func passing(err error) bool {
+// isTransient reports whether a failure is a server's restart, or another admin's step.
+func isTransient(err error) bool {
 	if got, ok := rpc.RefusalIn(err); ok {
 		return got.Retry > 0 || got.Reason == refusal.KeysetConflict
 	}

@@ -115,9 +115,7 @@ func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
 			c.add(warn, "once every kubelet is ok, set --"+fleet.CAFlag+" (docs/install-kubeadm.md)", "%s verifies no kubelet on `logs` and `exec`", program)
 		} else if e.trustsRetiredCA(ctx, program) {
 			c.add(warn, "point it at the bundle (docs/rotation.md)", "%s reads the cluster CA's file, so it still trusts that CA, which is retired", program)
-		} else if read, err := bundle.CopyReadBy(ctx, e.Client, program, e.replicas); err != nil {
-			return err
-		} else if read.LoadedSince(program.Started()) == bundle.NotLoaded { // up to 1.35, it never rereads
+		} else if bundle.HostFileOf(program, e.replicas).LoadedSince(program.Started()) == bundle.NotLoaded { // up to 1.35, it never rereads
 			c.add(warn, "on "+program.Pod.Spec.NodeName+", run `pkill -KILL --exact kube-apiserver`, and the kubelet starts it again",
 				"%s started before the bundle on its host was last written, so it may reject kubelets or trust a retired CA", program)
 		}
@@ -146,7 +144,7 @@ func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
 // checkBundleRead looks for a metrics-server that read the bundle before it last changed. Up to 0.8 it never rereads.
 func (e *exam) checkBundleRead(ctx context.Context, c *check) error {
 	program := e.metricsServer
-	if program == nil || !program.Verifies() || program.Started().IsZero() {
+	if program == nil || !program.Verifies() || program.Started().IsZero() || bundle.PlaceOf(*program, e.replicas) != bundle.ConfigMap {
 		return nil
 	}
 	if read, err := bundle.CopyReadBy(ctx, e.Client, *program, e.replicas); err != nil || read.LoadedSince(program.Started()) != bundle.NotLoaded {

@@ -85,14 +85,20 @@ func CopyReadBy(ctx context.Context, client kubernetes.Interface, program fleet.
 		read.PEM = object.Data[serverconfig.BundleKey]
 		read.WrittenAt, _ = time.Parse(time.RFC3339Nano, object.Annotations[serverconfig.BundlePublishedAt])
 	case HostFile:
-		// Each host has a file of its own, so only the server on the verifier's host counts.
-		for i := range replicas {
-			if r := &replicas[i]; r.Name == program.Pod.Spec.NodeName && r.BundleFile == program.CAOrigin().HostPath {
-				read.WrittenAt, read.Revision = r.BundleWrittenAt, r.Revision
-			}
-		}
+		return HostFileOf(program, replicas), nil
 	}
 	return read, nil
+}
+
+// HostFileOf returns what the server on a verifier's own host says of the file that the verifier reads.
+// No other host's word counts: a new host's file starts out empty, or as a copy of the cluster CA.
+func HostFileOf(program fleet.Program, replicas []replica.Status) Copy {
+	for i := range replicas {
+		if r := &replicas[i]; r.Name == program.Pod.Spec.NodeName && r.BundleFile == program.CAOrigin().HostPath {
+			return Copy{Place: HostFile, WrittenAt: r.BundleWrittenAt, Revision: r.Revision}
+		}
+	}
+	return Copy{Place: HostFile}
 }
 
 // Loading is whether a verifier has loaded a copy. Most verifiers read their CAs only when they start.

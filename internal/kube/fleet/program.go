@@ -118,11 +118,6 @@ type Origin struct {
 // CAOrigin returns where the file that CAFlag names comes from.
 func (p Program) CAOrigin() Origin {
 	file, _ := p.Flag(CAFlag)
-	return p.OriginOf(file)
-}
-
-// OriginOf follows a path in the container to its volume.
-func (p Program) OriginOf(file string) Origin {
 	mounts := make([]podspec.Mount, len(p.container.VolumeMounts))
 	for i, m := range p.container.VolumeMounts {
 		mounts[i] = podspec.Mount{Name: m.Name, MountPath: m.MountPath, SubPath: m.SubPath}

@@ -4,18 +4,23 @@ package podspec
 
 import (
 	"path"
+	"regexp"
 	"strings"
 )
+
+var flagInside = regexp.MustCompile(`\s--`)
 
 // Flags returns the last value of each --flag in a container's command and args. A flag with no value gives "true".
 func Flags(command []string) map[string]string {
 	var words []string
 	for i, word := range command {
-		isValue := i > 0 && strings.HasPrefix(command[i-1], "--") && !strings.Contains(command[i-1], "=")
-		if isValue || strings.HasPrefix(word, "--") {
+		// A value may have spaces. Anything else with spaces is a script for a shell, with flags inside.
+		name, _, joined := strings.Cut(word, "=")
+		isValue := (joined && isFlagName(name)) || (i > 0 && isFlagName(command[i-1]))
+		if isValue && !flagInside.MatchString(word) {
 			words = append(words, word)
 		} else {
-			words = append(words, strings.Fields(word)...) // this opens up `sh -c "..."`
+			words = append(words, strings.Fields(word)...)
 		}
 	}
 	flags := map[string]string{}
@@ -23,7 +28,7 @@ func Flags(command []string) map[string]string {
 		flag, isFlag := strings.CutPrefix(word, "--")
 		name, value, joined := strings.Cut(flag, "=")
 		switch {
-		case !isFlag:
+		case !isFlag || name == "":
 			continue
 		case joined:
 		case i+1 < len(words) && !strings.HasPrefix(words[i+1], "--"):
@@ -34,6 +39,10 @@ func Flags(command []string) map[string]string {
 		flags[strings.ReplaceAll(name, "_", "-")] = strings.Trim(value, `"'`)
 	}
 	return flags
+}
+
+func isFlagName(word string) bool {
+	return len(word) > 2 && strings.HasPrefix(word, "--") && !strings.ContainsAny(word, "= \t\n")
 }
 
 // A Mount is one of a container's volumeMounts.

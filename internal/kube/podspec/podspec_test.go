@@ -12,11 +12,14 @@ func TestFlags(t *testing.T) {
 		command []string
 		want    map[string]string
 	}{
-		"joined or apart":     {[]string{"x", "--a=1", "--b", "2"}, map[string]string{"a": "1", "b": "2"}},
-		"no value":            {[]string{"--a", "--b"}, map[string]string{"a": "true", "b": "true"}},
-		"the last one counts": {[]string{"--a_b=1", "--a-b="}, map[string]string{"a-b": ""}},
-		"in a shell":          {[]string{"sh", "-c", `exec x --a="1" --b 2`}, map[string]string{"a": "1", "b": "2"}},
-		"paths with spaces":   {[]string{"--a=/x y", "--b", "/x y"}, map[string]string{"a": "/x y", "b": "/x y"}},
+		"joined or apart":       {[]string{"x", "--a=1", "--b", "2"}, map[string]string{"a": "1", "b": "2"}},
+		"no value":              {[]string{"--a", "--b"}, map[string]string{"a": "true", "b": "true"}},
+		"the last one counts":   {[]string{"--a_b=1", "--a-b="}, map[string]string{"a-b": ""}},
+		"in a shell":            {[]string{"sh", "-c", `exec x --a="1" --b 2`}, map[string]string{"a": "1", "b": "2"}},
+		"a script after --":     {[]string{"bash", "-c", "--", "exec x --a=1"}, map[string]string{"a": "1"}},
+		"a script after a flag": {[]string{"bash", "-c", "--norc", "exec x \\\n--a=1"}, map[string]string{"norc": "exec", "a": "1"}},
+		"several in one word":   {[]string{"--a=1 --b", "--c 3"}, map[string]string{"a": "1", "b": "true", "c": "3"}},
+		"paths with spaces":     {[]string{"--a=/x y", "--b", "/x y"}, map[string]string{"a": "/x y", "b": "/x y"}},
 	} {
 		t.Run(what, func(t *testing.T) { expect.Equal(t, podspec.Flags(tc.command), tc.want) })
 	}

@@ -36,8 +36,10 @@ type Pipeline struct {
 }
 
 // NewPipeline returns a Pipeline.
-func NewPipeline(sources *guard.Sources, p provider.Provider, view *cluster.View, rules *policy.Policy, signer *Signer, hostAddresses func() []netip.Addr) *Pipeline {
-	return &Pipeline{sources: sources, verifier: p, inventory: p, view: view, policy: rules, signer: signer, now: signer.keeper.Now, hostAddresses: hostAddresses}
+func NewPipeline(sources *guard.Sources, verifier provider.Verifier, inventory machine.Inventory, view *cluster.View,
+	rules *policy.Policy, signer *Signer, hostAddresses func() []netip.Addr,
+) *Pipeline {
+	return &Pipeline{sources: sources, verifier: verifier, inventory: inventory, view: view, policy: rules, signer: signer, now: signer.keeper.Now, hostAddresses: hostAddresses}
 }
 
 // Issue answers the Issue RPC. The checks that cost nothing come first, and calls to the provider last.
@@ -88,14 +90,13 @@ func (p *Pipeline) Facts(ctx context.Context) (*keyset.Snapshot, *policy.Facts, 
 }
 
 // identify has the provider verify a claim, unless its source has sent too many bad ones.
-func (p *Pipeline) identify(ctx context.Context, source netip.Addr, claim provider.Claim, csr []byte) (machine.Caller, error) {
+func (p *Pipeline) identify(ctx context.Context, source netip.Addr, claim provider.Claim, csr []byte) (caller machine.Caller, err error) {
 	done, err := p.sources.Prove(source)
 	if err != nil {
 		return machine.Caller{}, err
 	}
 	defer func() { done(err != nil && isJunk(refusal.ReasonOf(err))) }()
-	caller, err := claim(ctx, p.policy.Cluster, csr)
-	return caller, err
+	return claim(ctx, p.policy.Cluster, csr)
 }
 
 // isJunk tells a caller's fault from STS's or ours.

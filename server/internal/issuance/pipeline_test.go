@@ -41,3 +41,8 @@ func TestASourceThatIsHeldBackCostsNoCallToSTS(t *testing.T) {
 	_, err := p.identify(t.Context(), source, nil, nil)
 	expect.Equal(t, refusal.ReasonOf(err), refusal.RateLimited)
 }
+
+func TestThereAreNoFactsWithoutTheOperatorsOrders(t *testing.T) {
+	_, _, err := (&Pipeline{signer: NewSigner(&keyset.Keeper{}, nil)}).Facts(t.Context())
+	expect.Error(t, err, "no keyset yet")
+}

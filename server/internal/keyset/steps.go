@@ -36,8 +36,8 @@ func (k *Keyset) TouchBundle(now time.Time) {
 
 func (c *CA) enter(state State, now time.Time) { c.State, c.StateChangedAt = state, now.UTC() }
 
-// CheckStage refuses while another CA is staged.
-func (k *Keyset) CheckStage() error {
+// checkStage refuses while another CA is staged.
+func (k *Keyset) checkStage() error {
 	if staged := k.In(Staged); len(staged) > 0 {
 		return impossible("CA %s is already staged; promote or retire it first", staged[0].ID)
 	}
@@ -46,7 +46,7 @@ func (k *Keyset) CheckStage() error {
 
 // Stage adds a CA to the bundle. A retired CA's certificate without a key restores trust, not signing.
 func (k *Keyset) Stage(chain []*x509.Certificate, key Key, now time.Time) (*CA, error) {
-	ca := k.Get(IDOf(chain[0]))
+	ca := k.Get(idOf(chain[0]))
 	state := Staged
 	switch {
 	case ca != nil && ca.State != Retired:
@@ -54,12 +54,12 @@ func (k *Keyset) Stage(chain []*x509.Certificate, key Key, now time.Time) (*CA, 
 	case ca != nil && key == Key{}:
 		state = Previous
 	default:
-		if err := k.CheckStage(); err != nil {
+		if err := k.checkStage(); err != nil {
 			return nil, err
 		}
 	}
 	if ca == nil {
-		ca = &CA{ID: IDOf(chain[0]), Chain: chain}
+		ca = &CA{ID: idOf(chain[0]), Chain: chain}
 		k.CAs = append(k.CAs, ca)
 	}
 	k.TouchBundle(now)

@@ -33,7 +33,7 @@ func (r *Role) UnmarshalText(arn []byte) error {
 
 func (r Role) String() string { return "arn:" + r.Partition + ":iam::" + r.Account + ":role/" + r.Name }
 
-// A Session is one of an allowed role, named for an instance. Only Admit makes one.
+// A Session is a caller that has assumed a node role, with an instance ID as its session name. Only Admit makes one.
 type Session struct{ account, instanceID string }
 
 // InstanceID is the instance that the caller claims to be.

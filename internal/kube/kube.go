@@ -5,12 +5,9 @@
 package kube
 
 import (
-	"fmt"
-
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/version"
 )
@@ -25,20 +22,6 @@ func Owned(name string) metav1.ObjectMeta {
 
 // IsOwned reports whether the server created an object, or was given it.
 func IsOwned(meta *metav1.ObjectMeta) bool { return meta.Labels[ManagedByLabel] == "kubelet-ca" }
-
-// Load reads a kubeconfig as kubectl does. Both arguments may be empty.
-func Load(kubeconfig, context string) (*rest.Config, error) {
-	rules := clientcmd.NewDefaultClientConfigLoadingRules()
-	rules.ExplicitPath = kubeconfig
-	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: context}).ClientConfig()
-	if clientcmd.IsEmptyConfig(err) {
-		return nil, fmt.Errorf("no cluster is configured in %v; give --kubeconfig", rules.GetLoadingPrecedence())
-	}
-	if err != nil {
-		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
-	}
-	return Tune(config), nil
-}
 
 // Tune suits config to large clusters. It leaves pacing to the API server's priority and fairness.
 func Tune(config *rest.Config) *rest.Config {

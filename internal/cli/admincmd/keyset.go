@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kubeletca/kubelet-ca/internal/cli/term"
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -46,14 +47,20 @@ func keysetBackup() *cobra.Command {
 
 func keysetRestore() *cobra.Command {
 	cmd := &cobra.Command{Use: "restore FILE", Short: "Store a backup as the keyset's next revision", Args: cobra.ExactArgs(1)}
-	return changing(cmd, true, "", func(ctx context.Context, admin pb.AdminServiceClient, args []string, options *pb.ChangeOptions) (*planReport, error) {
-		data, err := os.ReadFile(args[0])
-		if err != nil {
-			return nil, err
-		}
+	var data []byte
+	cmd = changing(cmd, true, "", func(ctx context.Context, admin pb.AdminServiceClient, _ []string, options *pb.ChangeOptions) (*planReport, error) {
 		response, err := admin.RestoreKeyset(ctx, &pb.RestoreKeysetRequest{Options: options, Keyset: data})
 		return reportOf(response.GetPlan()), err
 	})
+	// The file is read once, since it may be a pipe, and before a server is looked for.
+	restore := cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if data, err = bounded.ReadInput(args[0], bounded.Small); err != nil {
+			return err
+		}
+		return restore(cmd, args)
+	}
+	return cmd
 }
 
 func keysetMigrate() *cobra.Command {

@@ -54,14 +54,28 @@ func Main(root *cobra.Command) int {
 	if errors.Is(err, ErrReported) {
 		return 1
 	}
-	for line := range strings.Lines(root.Name() + ": " + err.Error()) {
-		root.PrintErrln(text.Printable(strings.TrimSpace(line)))
-	}
+	printError(root, err)
 	if _, usage := errors.AsType[usageError](err); usage || !started {
 		root.PrintErrf("Run '%s --help' for usage.\n", cmd.CommandPath())
 		return 2
 	}
 	return 1
+}
+
+// printError keeps an error short, however much of a bad input it quotes.
+func printError(root *cobra.Command, err error) {
+	const maxLines, head, tail = 20, 1000, 300
+	lines := text.ErrorLines(fmt.Errorf("%s: %w", root.Name(), err))
+	for _, line := range lines[:min(len(lines), maxLines)] {
+		// The cause is usually at the end.
+		if len(line) > head+tail {
+			line = text.Clip(line, head) + strings.ToValidUTF8(line[len(line)-tail:], "")
+		}
+		root.PrintErrln(line)
+	}
+	if len(lines) > maxLines {
+		root.PrintErrf("and %d more\n", len(lines)-maxLines)
+	}
 }
 
 // noteStart tells cobra's own errors, which are all about usage, from a command's.

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"reflect"
 	"strconv"
 	"strings"
@@ -15,17 +14,22 @@ import (
 	"github.com/spf13/viper"
 	"go.yaml.in/yaml/v3"
 
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded/yamllimit"
 	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
 )
 
 // readFile checks the file against the config's type before viper sees it.
 // Viper ignores unknown keys, folds their case, and forgets line numbers.
 func readFile(v *viper.Viper, file string, config reflect.Type) error {
-	data, err := os.ReadFile(file)
+	data, err := bounded.ReadInput(file, bounded.Small)
 	if err != nil {
 		return fmt.Errorf("reading the config: %w", err)
 	}
 	data = textfile.Normalize(data)
+	if err := yamllimit.Check(data); err != nil {
+		return fmt.Errorf("%s %w", file, err)
+	}
 	if err := readYAML(v, data, config); err != nil {
 		return fmt.Errorf("%s: %w", file, textfile.Explain(err, data))
 	}
@@ -106,8 +110,14 @@ func check(node *yaml.Node, want reflect.Type, path string) error {
 }
 
 func checkSection(node *yaml.Node, want reflect.Type, path string) error {
+	seen := map[string]int{}
 	for i := 0; i < len(node.Content); i += 2 {
 		key := node.Content[i]
+		// The parser would report every pair of repeats.
+		if first, again := seen[key.Value]; again {
+			return fmt.Errorf("line %d: mapping key %q already defined at line %d", key.Line, key.Value, first)
+		}
+		seen[key.Value] = key.Line
 		var known []string
 		var match reflect.Type
 		for field := range want.Fields() {

@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded/yamllimit"
 	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
@@ -34,7 +35,7 @@ func (e *exam) checkKubeadm(ctx context.Context, c *check) error {
 		ServerTLSBootstrap bool   `json:"serverTLSBootstrap"`
 		TLSCertFile        string `json:"tlsCertFile"`
 	}
-	if err := yaml.Unmarshal(textfile.Normalize([]byte(stored.Data["kubelet"])), &kubelet); err != nil {
+	if err := decodeStored(stored.Data["kubelet"], &kubelet); err != nil {
 		return fmt.Errorf("the ConfigMap kubelet-config: %w", err)
 	}
 	// `kubelet-ca-agent configure` uses a flag that kubeadm leaves alone, and Cluster API replaces machines instead.
@@ -99,7 +100,7 @@ func (e *exam) checkClusterConfiguration(ctx context.Context, c *check) error {
 		return err
 	}
 	var config clusterConfiguration
-	if err := yaml.Unmarshal(textfile.Normalize([]byte(stored.Data["ClusterConfiguration"])), &config); err != nil {
+	if err := decodeStored(stored.Data["ClusterConfiguration"], &config); err != nil {
 		return fmt.Errorf("the ConfigMap kubeadm-config: %w", err)
 	}
 	const edit = "kubectl -n kube-system edit configmap kubeadm-config, and "
@@ -119,4 +120,12 @@ func (e *exam) checkClusterConfiguration(ctx context.Context, c *check) error {
 		}
 	}
 	return nil
+}
+
+func decodeStored[T any](stored string, into *T) error {
+	data := textfile.Normalize([]byte(stored))
+	if err := yamllimit.Check(data); err != nil {
+		return err
+	}
+	return yaml.Unmarshal(data, into)
 }

@@ -61,6 +61,8 @@ type collector struct {
 	warnings []string
 	// seen holds the identities of the files and folders that have been dealt with.
 	seen map[string]bool
+	// bytesRead counts what has been parsed, with each repeat.
+	bytesRead int
 }
 
 func newCollector() *collector { return &collector{seen: map[string]bool{}} }
@@ -86,6 +88,7 @@ func (c *collector) add(s source) {
 
 func (c *collector) addData(s source, data []byte) {
 	c.seen[s.identity()] = true
+	c.bytesRead += len(data)
 	if s.holds == kubeconfig || s.holds == anything && isKubeconfig(s.path, data) {
 		c.addKubeconfig(s, data)
 		return

@@ -56,11 +56,12 @@ func withoutCopies(entries []*entry) []*entry {
 // makeNamesUnique compares names as they are printed, since one repeated series
 // makes node-exporter drop the whole file.
 func makeNamesUnique(entries []*entry) {
-	taken := map[string]bool{}
+	taken, repeats := map[string]bool{}, map[string]int{}
 	for _, e := range entries {
 		name := e.name
-		for n := 2; taken[text.Printable(e.name)]; n++ {
-			e.name = name + "~" + strconv.Itoa(n)
+		for taken[text.Printable(e.name)] {
+			repeats[name]++
+			e.name = name + "~" + strconv.Itoa(1+repeats[name])
 		}
 		taken[text.Printable(e.name)] = true
 	}
@@ -113,7 +114,7 @@ func (r *Row) describe(e *entry, options Options) {
 
 // relate fills in what follows from the host's CAs.
 func (r *Row) relate(e *entry, is issuers) {
-	ca, expected := is.signer[e], is.named(e.ca)
+	ca, expected := is.signer[e], is.byName[e.ca]
 	if ca != nil {
 		end := is.chainEnd(e)
 		r.CAExpirationDate = new(end.UTC())
@@ -122,6 +123,8 @@ func (r *Row) relate(e *entry, is issuers) {
 		}
 	}
 	switch {
+	case is.unsettled[e]:
+		r.Notes = append(r.Notes, "its CA was not found, and too many have its issuer's name to try them all")
 	case ca != nil || expected == nil || e.selfSigned:
 	case expected.cert == nil:
 		// There is nothing to check against, and the CA's own row says why.

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/internal/host/kubeconf"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
@@ -61,7 +62,13 @@ func (c *collector) addKubeconfig(s source, data []byte) {
 		c.fail(s, errors.New("has no users"))
 	}
 
+	// Many users may refer to one large file.
+	budget := c.bytesRead + int(bounded.Small)
 	for _, user := range config.Users {
+		if c.bytesRead > budget {
+			c.fail(s, fmt.Errorf("refers to more than %d MiB of certificates, so the rest were not read", bounded.Small>>20))
+			break
+		}
 		client := s
 		if user.Name != current {
 			client.name, client.ca = s.name+":"+text.Clip(user.Name, maxNameLength), ""

@@ -9,6 +9,7 @@ import (
 
 	"sigs.k8s.io/yaml"
 
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded/yamllimit"
 	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
 )
 
@@ -21,6 +22,9 @@ func decodeYAML(data []byte, into any) error {
 	data = textfile.Normalize(data)
 	if len(bytes.TrimSpace(data)) == 0 {
 		return errors.New("is empty")
+	}
+	if err := yamllimit.Check(data); err != nil {
+		return err
 	}
 	err := yaml.Unmarshal(data, into)
 	if err == nil {

@@ -8,11 +8,16 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 )
+
+// ErrHeld means that another process has the lock.
+var ErrHeld = errors.New("another process holds")
 
 // Lock waits for the lock on path, creating that file, until ctx ends.
 func Lock(ctx context.Context, path string) (unlock func(), err error) {
-	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	file, err := bounded.Call(path, func() (*os.File, error) { return os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600) })
 	if err != nil {
 		return nil, err
 	}
@@ -30,7 +35,7 @@ func Lock(ctx context.Context, path string) (unlock func(), err error) {
 		select {
 		case <-ctx.Done():
 			unlock()
-			return nil, fmt.Errorf("another process holds %s: %w", path, ctx.Err())
+			return nil, fmt.Errorf("%w %s: %w", ErrHeld, path, ctx.Err())
 		case <-time.After(20 * time.Millisecond):
 		}
 	}

@@ -5,23 +5,13 @@ package hostfs
 import (
 	"cmp"
 	"errors"
-	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 
 	securejoin "github.com/cyphar/filepath-securejoin"
-)
 
-// MaxFileSize is the most that ReadFile returns: far more than any
-// configuration or bundle, and little enough for a small node.
-const MaxFileSize = 8 << 20
-
-// Errors that ReadFile wraps.
-var (
-	ErrNotRegular = errors.New("not a regular file")
-	ErrTooLarge   = fmt.Errorf("larger than %d MiB", MaxFileSize>>20)
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 )
 
 // Root is the directory that holds a host's "/". The zero value is the live one.
@@ -50,7 +40,7 @@ func (r Root) resolve(path string) (string, error) {
 	return securejoin.SecureJoin(root, path)
 }
 
-// ReadFile returns the content of a regular file of at most MaxFileSize bytes.
+// ReadFile returns the content of a regular file, within the limits of package bounded.
 func (r Root) ReadFile(path string) ([]byte, error) {
 	data, err := r.readFile(path)
 	if err != nil {
@@ -64,23 +54,7 @@ func (r Root) readFile(path string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Look first: opening a pipe blocks, and opening a device may act on it.
-	if info, err := os.Stat(resolved); err != nil {
-		return nil, err
-	} else if !info.Mode().IsRegular() {
-		return nil, ErrNotRegular
-	}
-	file, err := os.Open(resolved)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = file.Close() }()
-	// Files in /proc report no size, so count what arrives.
-	data, err := io.ReadAll(io.LimitReader(file, MaxFileSize+1))
-	if len(data) > MaxFileSize {
-		return nil, ErrTooLarge
-	}
-	return data, err
+	return bounded.ReadFile(resolved, bounded.Small)
 }
 
 // ReadDir returns a directory's entries, sorted by name.
@@ -89,7 +63,7 @@ func (r Root) ReadDir(path string) ([]fs.DirEntry, error) {
 	if err != nil {
 		return nil, pathError("list", path, err)
 	}
-	entries, err := os.ReadDir(resolved)
+	entries, err := bounded.Call(resolved, func() ([]fs.DirEntry, error) { return os.ReadDir(resolved) })
 	if err != nil {
 		return nil, pathError("list", path, err)
 	}

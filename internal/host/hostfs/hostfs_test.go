@@ -8,6 +8,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 )
 
 func check(t *testing.T, errs ...error) {
@@ -22,7 +24,7 @@ func newRoot(t *testing.T) Root {
 	check(t,
 		os.MkdirAll(dir+"/usr/lib", 0o755),
 		os.WriteFile(dir+"/usr/lib/file", []byte("content"), 0o600),
-		os.WriteFile(dir+"/large", make([]byte, MaxFileSize+1), 0o600),
+		os.WriteFile(dir+"/large", make([]byte, int64(bounded.Small)+1), 0o600),
 		syscall.Mkfifo(dir+"/pipe", 0o600),
 		os.Symlink("usr/lib", dir+"/lib"),
 		os.Symlink("/lib/file", dir+"/usr/absolute"),
@@ -56,7 +58,7 @@ func TestReadFileErrorsNameTheHostPath(t *testing.T) {
 	root := newRoot(t)
 	for path, want := range map[string]error{
 		"/missing": fs.ErrNotExist, "/dangling": fs.ErrNotExist, "/loop": syscall.ELOOP, "/lib/file/x": syscall.ENOTDIR,
-		"/usr": ErrNotRegular, "/pipe": ErrNotRegular, "/large": ErrTooLarge,
+		"/usr": bounded.ErrNotRegular, "/pipe": bounded.ErrNotRegular, "/large": bounded.ErrTooLarge,
 	} {
 		_, err := root.ReadFile(path)
 		if !errors.Is(err, want) || !strings.HasPrefix(err.Error(), "read "+path+": ") || strings.Contains(err.Error(), string(root)) {

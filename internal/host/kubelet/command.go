@@ -12,6 +12,11 @@ import (
 
 var errShell = errors.New("a shell starts the kubelet, which hides its flags; name its config file or its process instead")
 
+// maxCommand is Linux's usual limit on a command line. Without it, a variable that is used many times could fill the memory.
+const maxCommand = 2 << 20
+
+var errLongCommand = fmt.Errorf("its variables expand to more than %d MiB", maxCommand>>20)
+
 // A sourced value remembers the file that set it, so that an error can say where to look.
 type sourced[T any] struct {
 	value  T
@@ -22,8 +27,9 @@ type environment map[string]sourced[string]
 
 // A command is how a kubelet is started.
 type command struct {
-	args []sourced[string] // without the program
-	dir  string            // where relative paths start
+	program string
+	args    []sourced[string] // without the program
+	dir     string            // where relative paths start
 }
 
 // command expands ExecStart. With ErrNotConfigured it returns what is known so far.
@@ -61,9 +67,11 @@ func (s *service) environment(host files) (environment, error) {
 			}
 		}
 	}
-	maps.DeleteFunc(env, func(name string, v sourced[string]) bool {
-		return slices.Contains(s.unset, name) || slices.Contains(s.unset, name+"="+v.value)
-	})
+	for _, unset := range s.unset {
+		if name, value, exact := strings.Cut(unset, "="); !exact || env[name].value == value {
+			delete(env, name)
+		}
+	}
 	return env, pending
 }
 
@@ -98,13 +106,13 @@ func (s *service) expand(env environment) (command, error) {
 	if strings.Contains(prefixes, "@") && len(words) > 0 {
 		words = words[1:] // argv[0]
 	}
-	cmd := command{dir: s.workDir}
+	cmd, room := command{program: program, dir: s.workDir}, maxCommand
 	for _, word := range words {
 		arg := sourced[string]{s.expandSpecifiers(word), s.execStart.origin}
 		if strings.Contains(prefixes, ":") {
 			cmd.args = append(cmd.args, arg)
-		} else {
-			cmd.args = append(cmd.args, env.expand(arg)...)
+		} else if cmd.args = append(cmd.args, env.expand(arg, &room)...); room < 0 {
+			return command{}, errLongCommand
 		}
 	}
 	return cmd, nil
@@ -112,8 +120,12 @@ func (s *service) expand(env environment) (command, error) {
 
 // expand substitutes variables in one word. $NAME counts only as a whole word,
 // and is split even if it was quoted, as kOps has it. ${NAME} is never split.
-func (env environment) expand(word sourced[string]) []sourced[string] {
+// It takes what it adds from room, and stops when that runs out.
+func (env environment) expand(word sourced[string], room *int) []sourced[string] {
 	if name, ok := strings.CutPrefix(word.value, "$"); ok && !strings.HasPrefix(name, "{") && !strings.HasPrefix(name, "$") {
+		if *room -= len(env[name].value); *room < 0 {
+			return nil
+		}
 		// Here systemd lets an open quote run to the end.
 		values, _ := splitWords(env[name].value, unescapeNext)
 		args := make([]sourced[string], len(values))
@@ -129,6 +141,9 @@ func (env environment) expand(word sourced[string]) []sourced[string] {
 			if !closed {
 				out.WriteString(rest)
 				break
+			}
+			if *room -= len(env[name].value); *room < 0 {
+				return nil
 			}
 			out.WriteString(env[name].value)
 			rest = after

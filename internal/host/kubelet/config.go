@@ -12,6 +12,7 @@ import (
 
 	"sigs.k8s.io/yaml"
 
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded/yamllimit"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
 )
@@ -41,6 +42,9 @@ type object map[string]json.RawMessage
 // parseConfig reads YAML or JSON as the kubelet does: "yes" is true, and of
 // repeated keys the last one wins.
 func parseConfig(data []byte) (object, error) {
+	if err := yamllimit.Check(data); err != nil {
+		return nil, err
+	}
 	asJSON, err := yaml.YAMLToJSON(data)
 	if err != nil {
 		return nil, textfile.Explain(err, data)

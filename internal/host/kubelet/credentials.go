@@ -9,6 +9,7 @@ import (
 
 	"sigs.k8s.io/yaml"
 
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded/yamllimit"
 	"github.com/kubeletca/kubelet-ca/internal/host/hostfs"
 	"github.com/kubeletca/kubelet-ca/internal/host/kubeconf"
 	"github.com/kubeletca/kubelet-ca/internal/text/textfile"
@@ -50,7 +51,7 @@ func ClientCredentials(root hostfs.Root, setup Setup) []Credentials {
 // kubeconfigPair returns the current user's PEM, or nil for what it cannot find.
 func kubeconfigPair(root hostfs.Root, name string) (certPEM, keyPEM []byte) {
 	var config kubeconf.File
-	if yaml.Unmarshal(textfile.Normalize(readOrNil(root, name)), &config) != nil {
+	if data := textfile.Normalize(readOrNil(root, name)); yamllimit.Check(data) != nil || yaml.Unmarshal(data, &config) != nil {
 		return nil, nil
 	}
 	load := func(embedded, file string) []byte {
@@ -60,8 +61,9 @@ func kubeconfigPair(root hostfs.Root, name string) (certPEM, keyPEM []byte) {
 		}
 		return readOrNil(root, absolute(path.Dir(name), file))
 	}
+	current := config.CurrentUser()
 	for _, u := range config.Users {
-		if u.Name == config.CurrentUser() {
+		if u.Name == current {
 			return load(u.User.Data, u.User.File), load(string(u.User.KeyData), string(u.User.KeyFile))
 		}
 	}

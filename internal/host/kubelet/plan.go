@@ -50,7 +50,7 @@ func PlanStoreMode(root hostfs.Root, setup Setup, editKops bool) ([]Change, erro
 			return nil, err
 		}
 	}
-	if n.setup.Mode == File || setup.Mode == File {
+	if (n.setup.Mode == File || setup.Mode == File) && !n.storeWins(host) {
 		return nil, fmt.Errorf("the kubelet would go on serving %s to clients that dial by IP: remove tlsCertFile and tlsPrivateKeyFile (as flags, --tls-cert-file and --tls-private-key-file) from %s",
 			cmp.Or(n.setup.CertFile, setup.CertFile), cmp.Or(n.settings.certFile.origin, "its command line"))
 	}

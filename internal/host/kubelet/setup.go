@@ -24,8 +24,8 @@ const (
 	// Store is serverTLSBootstrap: the kubelet serves the current entry in its
 	// certificate directory, and renews it through the CSR API.
 	Store Mode = "store"
-	// File is tlsCertFile. It wins over serverTLSBootstrap: the kubelet still
-	// loads the file, and serves it to clients that dial by IP.
+	// File is tlsCertFile. Up to Kubernetes 1.35 it wins over serverTLSBootstrap:
+	// the kubelet still loads the file, and serves it to clients that dial by IP.
 	File Mode = "file"
 	// SelfSigned is the default: the kubelet makes its own certificate.
 	SelfSigned Mode = "self-signed"
@@ -92,6 +92,7 @@ type inspection struct {
 	setup    Setup
 	service  service
 	settings settings
+	program  string
 	pending  error // wraps ErrNotConfigured, or is nil
 }
 
@@ -138,10 +139,18 @@ func inspect(host files, configFile string) (*inspection, error) {
 	if err := n.settings.fill(&n.setup); err != nil {
 		return nil, err
 	}
+	if n.program = cmd.program; n.setup.Mode == File && n.settings.bootstrap.value && n.storeWins(host) {
+		n.setup.Mode, n.setup.CertFile, n.setup.KeyFile = Store, "", ""
+	}
 	if n.setup.ControlPlane, err = hostsAPIServer(host, n.settings.staticPodPath.value); err != nil {
 		return nil, err
 	}
 	return &n, nil
+}
+
+// storeWins reports whether the kubelet ignores tlsCertFile in store mode. One of unknown version is taken not to.
+func (n *inspection) storeWins(host files) bool {
+	return minorVersion(host, n.program) >= storeWinsFrom
 }
 
 // loadConfig reads the config file and its drop-ins. The image's defaults stand

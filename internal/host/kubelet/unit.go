@@ -13,6 +13,8 @@ import (
 const (
 	unitName     = "kubelet.service"
 	adminUnitDir = "/etc/systemd/system"
+	maxEnvFiles  = 32
+	maxHostname  = 64 // as in Linux
 )
 
 // unitDirs returns systemd's search path, strongest first.
@@ -102,7 +104,7 @@ func specifiers(host files) *strings.Replacer {
 	var hostname string
 	for _, name := range []string{"/proc/sys/kernel/hostname", "/etc/hostname"} {
 		if data, err := host.read(name); err == nil {
-			hostname = strings.TrimSpace(string(data))
+			hostname = strings.TrimSpace(string(data[:min(len(data), maxHostname)]))
 			break
 		}
 	}
@@ -166,6 +168,9 @@ func (s *service) set(key, value, origin string) error {
 			s.envFiles = nil
 		} else if path.IsAbs(pattern) { // systemd ignores any other
 			s.envFiles = append(s.envFiles, envFile{path.Clean(pattern), optional})
+		}
+		if len(s.envFiles) > maxEnvFiles {
+			return fmt.Errorf("there are more than %d", maxEnvFiles)
 		}
 	case "UnsetEnvironment":
 		if value == "" {

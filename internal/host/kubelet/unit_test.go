@@ -2,7 +2,12 @@ package kubelet
 
 import (
 	"slices"
+	"strings"
 	"testing"
+
+	"github.com/kubeletca/kubelet-ca/internal/host/hostfs"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 func TestServiceCommand(t *testing.T) {
@@ -59,5 +64,19 @@ func TestEnvFileValues(t *testing.T) {
 		if err != nil || len(got) != 1 || got[0].name != "A" || got[0].value != want {
 			t.Errorf("parseEnvFile(%q) = %+v, %v; want %q", content, got, err, want)
 		}
+	}
+}
+
+func TestAUnitCannotExpandWithoutEnd(t *testing.T) {
+	large := "Environment=A=" + strings.Repeat("x", 100_000) + "\n"
+	for unit, want := range map[string]string{
+		large + "ExecStart=/kubelet " + strings.Repeat("${A}", 20_000):        "expand to more than 2 MiB",
+		large + "ExecStart=/kubelet " + strings.Repeat("$A ", 20_000):         "expand to more than 2 MiB",
+		strings.Repeat("EnvironmentFile=/a\n", 20_000) + "ExecStart=/kubelet": "more than 32",
+	} {
+		root := t.TempDir()
+		testpki.Write(t, root+adminUnitDir+"/"+unitName, "[Service]\n"+unit)
+		_, err := Read(Source{Root: hostfs.Root(root)})
+		expect.Error(t, err, unitName, want)
 	}
 }

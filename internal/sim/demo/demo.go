@@ -14,10 +14,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
-
 	"github.com/kubeletca/kubelet-ca/internal/cli/term"
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
 	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
 	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
@@ -83,7 +83,7 @@ func (d *Demo) readInstances() ([]awssim.Instance, error) {
 	if d.config.Instances == "" {
 		return builtInFleet(d.aws.Cloud), nil
 	}
-	data, err := os.ReadFile(d.config.Instances)
+	data, err := bounded.ReadInput(d.config.Instances, bounded.Large)
 	if err != nil {
 		return nil, err
 	}

@@ -2,22 +2,26 @@
 package awsconf
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/aws/retry"
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/config"
 	"github.com/aws/smithy-go/logging"
+
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 )
 
 // Load follows the SDK's usual chain, and takes the region from the instance metadata service last.
 func Load(ctx context.Context) (aws.Config, error) {
-	loaded, err := config.LoadDefaultConfig(ctx, config.WithEC2IMDSRegion(), config.WithLogger(logging.Nop{}))
+	loaded, err := load(ctx, config.WithEC2IMDSRegion())
 	if err != nil {
 		return loaded, fmt.Errorf("loading the AWS settings (off EC2, set AWS_REGION): %w", err)
 	}
@@ -29,11 +33,22 @@ func Load(ctx context.Context) (aws.Config, error) {
 
 // LoadOffline is Load without the metadata service, so it calls nothing and the region may be empty.
 func LoadOffline(ctx context.Context) (aws.Config, error) {
-	loaded, err := config.LoadDefaultConfig(ctx, config.WithLogger(logging.Nop{}))
+	loaded, err := load(ctx)
 	if err != nil {
 		return loaded, fmt.Errorf("loading the AWS settings: %w", err)
 	}
 	return loaded, nil
+}
+
+func load(ctx context.Context, options ...func(*config.LoadOptions) error) (aws.Config, error) {
+	if err := bounded.VetAll(
+		cmp.Or(os.Getenv("AWS_CONFIG_FILE"), config.DefaultSharedConfigFilename()),
+		cmp.Or(os.Getenv("AWS_SHARED_CREDENTIALS_FILE"), config.DefaultSharedCredentialsFilename()),
+		os.Getenv("AWS_CA_BUNDLE"), os.Getenv("AWS_WEB_IDENTITY_TOKEN_FILE"), os.Getenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+	); err != nil {
+		return aws.Config{}, err
+	}
+	return config.LoadDefaultConfig(ctx, append(options, config.WithLogger(logging.Nop{}))...)
 }
 
 // Transport returns a new transport with the proxy, CA bundle and time-outs of c.

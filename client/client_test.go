@@ -163,12 +163,19 @@ func TestAWrongAnswerIsRejected(t *testing.T) {
 }
 
 func TestAReplicaInTroubleIsPassedOver(t *testing.T) {
+	// Their gRPC codes differ.
+	for _, reason := range []refusal.Reason{refusal.AuditUnavailable, refusal.ClockSkew, refusal.KeyProofRequired} {
+		t.Run(string(reason), func(t *testing.T) { checkPassedOver(t, reason) })
+	}
+}
+
+func checkPassedOver(t *testing.T, reason refusal.Reason) {
 	bed := testbed.New(t).Start()
 	config := bed.ClientConfig(bed.Launch().Credentials)
 	var asked atomic.Int32
 	config.MaxAttempts, config.Servers = 2, append(config.Servers, serve(t, bed.CA.Leaf(asServer).TLS(), fakeServer{answer: func() (*pb.IssueResponse, error) {
 		asked.Add(1)
-		return nil, rpc.RefusalStatus(refusal.New(refusal.AuditUnavailable, "full").After(time.Millisecond), "id")
+		return nil, rpc.RefusalStatus(refusal.New(reason, "no").After(time.Millisecond), "id")
 	}}))
 	ca := testpki.Must(client.New(config))
 	for range 20 {

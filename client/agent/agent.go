@@ -59,7 +59,8 @@ func New(config agentconfig.Config, env agentconfig.Environment) (*Agent, error)
 }
 
 // locked runs work while no other agent may change the node's files. It finishes even if ctx has ended.
-func (a *Agent) locked(ctx context.Context, n *situation, work func() error) error {
+func (a *Agent) locked(ctx context.Context, n *situation, work func() error) (err error) {
+	defer func() { err = explainReadOnly(err) }()
 	if err := a.makeDir(filepath.Dir(n.target.LockFile())); err != nil {
 		return err
 	}

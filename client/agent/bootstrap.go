@@ -20,7 +20,10 @@ const (
 	briefTry = 3 * time.Second
 )
 
-var errServerComesLater = errors.New("this host's kubelet may be what starts the server")
+var (
+	errServerComesLater = errors.New("this host's kubelet may be what starts the server")
+	errKubeletCanStart  = errors.New("the kubelet can start without one, and `kubelet-ca-agent run` keeps trying")
+)
 
 // BootstrapIfReady is Bootstrap, but does not fail for being too early, as every new node is for a moment.
 func (a *Agent) BootstrapIfReady(ctx context.Context) error {
@@ -67,7 +70,7 @@ func (a *Agent) Bootstrap(ctx context.Context) error {
 	case n.setup.ControlPlane && !n.contact.answered.Load():
 		err = fmt.Errorf("%w (%w)", err, errServerComesLater)
 	}
-	return fmt.Errorf("no certificate: %w\nThe kubelet can start without one, and `kubelet-ca-agent run` keeps trying", err)
+	return errors.Join(fmt.Errorf("no certificate: %w", err), errKubeletCanStart)
 }
 
 // renewInTime asks for a certificate for as long as the kubelet is better off waiting.

@@ -5,6 +5,8 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+
+	"github.com/kubeletca/kubelet-ca/internal/host/hostnet"
 )
 
 // A contact notes whether any server is there. A connection alone does not show
@@ -17,8 +19,10 @@ type contact struct {
 // absent reports whether no server has answered, and none is about to. In a storm a connection queues at the server.
 func (c *contact) absent() bool { return !c.answered.Load() && c.open.Load() == 0 }
 
-func (c *contact) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	conn, err := new(net.Dialer).DialContext(ctx, network, address)
+func (n *situation) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	c := &n.contact
+	dialer := net.Dialer{LocalAddr: hostnet.SourceFor(ctx, address, n.instance.private)}
+	conn, err := dialer.DialContext(ctx, network, address)
 	if err != nil {
 		return nil, err
 	}

@@ -25,7 +25,7 @@ func (a *Agent) newClient(n *situation, maxAttempts int) (*client.Client, error)
 	}
 	return client.New(client.Config{
 		Servers: a.config.Servers, ClusterName: a.config.ClusterName, Roots: roots, Pins: pins, AWS: a.env.AWS, Now: a.env.Now, MaxAttempts: maxAttempts,
-		Dial: n.contact.dial,
+		Dial: n.dial,
 		OnRetry: func(cause error, delay time.Duration) {
 			a.log.Warn("waiting for a certificate", "why", cause.Error(), "retryIn", delay.Round(100*time.Millisecond).String())
 		},
@@ -34,6 +34,9 @@ func (a *Agent) newClient(n *situation, maxAttempts int) (*client.Client, error)
 
 // renew replaces what was found, unless someone else does first. note, if set, joins the saved state.
 func (a *Agent) renew(ctx context.Context, n *situation, found finding, maxAttempts int, note func(*state, finding)) error {
+	if err := a.checkCanInstall(ctx, n); err != nil {
+		return err
+	}
 	issued, err := a.request(ctx, n, found, maxAttempts)
 	if err != nil {
 		return err

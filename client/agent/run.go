@@ -11,6 +11,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/client"
 	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/nodeconn"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -19,7 +20,9 @@ const (
 	// A round makes a few attempts, so that it soon gets back to the kubelet and the bundle.
 	attemptsPerRound = 4
 	roundTimeout     = time.Minute
-	// longestPause spaces the attempts of a node that was refused for good, since each costs AWS calls.
+	// firstRetry is the wait after one failure. It doubles with each that follows.
+	firstRetry = 10 * time.Second
+	// longestPause spaces the attempts that waiting is unlikely to help, since each costs AWS calls, and may cost a certificate.
 	longestPause = 15 * time.Minute
 	// firstBoot is how long a kubelet may have no set-up before that counts as a fault, such as a mistyped path.
 	firstBoot = 10 * time.Minute
@@ -28,10 +31,10 @@ const (
 // A runner is the state of Run between rounds.
 type runner struct {
 	*Agent
-	// After a refusal for good, no certificate is asked for until pausedUntil.
+	// After a failure, no certificate is asked for until pausedUntil.
 	pause       time.Duration
 	pausedUntil time.Time
-	lastRefusal error
+	lastFailure error
 }
 
 // Run keeps the certificate valid until ctx ends. It fails only on a bad config.
@@ -44,7 +47,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	defer notify(daemon.SdNotifyStopping)
 
 	r, started := &runner{Agent: a}, a.env.Now()
-	for last := ""; ; {
+	for last, retry := "", firstRetry; ; {
 		due, err := r.round(ctx)
 		if ctx.Err() != nil {
 			return nil
@@ -53,17 +56,21 @@ func (a *Agent) Run(ctx context.Context) error {
 		wait := a.config.Interval - rand.N(a.config.Interval/5+1)
 		status, early := "all is well", tooEarly(err) && a.env.Now().Sub(started) < firstBoot
 		if err != nil {
-			status, wait = err.Error(), min(wait, 10*time.Second)
+			status, wait = err.Error(), min(wait, retry)
 			if early {
 				status = "waiting: " + status
 			} else {
 				a.metrics.failures.Inc()
+				retry = min(2*retry, a.config.Interval)
 			}
 			if refused, ok := errors.AsType[*client.Refusal](err); ok {
 				wait = max(wait, min(refused.RetryAfter, longestPause))
 			}
-		} else if until := due.Sub(a.env.Now()); until > 0 {
-			wait = min(wait, until)
+		} else {
+			retry = firstRetry
+			if until := due.Sub(a.env.Now()); until > 0 {
+				wait = min(wait, until)
+			}
 		}
 		if status != last {
 			switch last = status; {
@@ -131,21 +138,31 @@ func (r *runner) renewIfDue(ctx context.Context, n *situation, reissue *pb.Reiss
 		return nil
 	}
 	if r.env.Now().Before(r.pausedUntil) {
-		return r.lastRefusal
+		return r.lastFailure
 	}
 	r.log.Info("asking for a certificate", "because", found.detail)
 	requestCtx, cancel := context.WithTimeout(ctx, roundTimeout)
 	defer cancel()
 	err := r.renew(requestCtx, n, found, attemptsPerRound, note)
-	if refused, ok := errors.AsType[*client.Refusal](err); (ok && refused.RetryAfter == 0) || errors.Is(err, errNoBetter) {
-		r.pause = min(max(2*r.pause, r.config.Interval), longestPause)
-		r.pausedUntil, r.lastRefusal = r.env.Now().Add(r.pause), err
+	if err != nil && !errors.Is(err, errCannotInstall) { // which costs nothing to find out again
+		r.pause = nextPause(r.pause, r.config.Interval, err)
+		r.pausedUntil, r.lastFailure = r.env.Now().Add(r.pause), err
 	}
 	if err == nil && note != nil {
 		// Said before the restart, so that silence after it counts as a failure.
 		_, err = r.checkIn(ctx, n, r.examine(n))
 	}
 	return err
+}
+
+// nextPause doubles the last pause. It stays short for an outage, so that the node is served soon after that ends.
+func nextPause(last, interval time.Duration, failure error) time.Duration {
+	refused, isRefusal := errors.AsType[*client.Refusal](failure)
+	_, unreachable := errors.AsType[*nodeconn.DialError](failure)
+	if unreachable || (isRefusal && refused.RetryAfter > 0) {
+		return min(max(2*last, firstRetry/2), interval)
+	}
+	return min(max(2*last, interval), longestPause)
 }
 
 // reportProgress tells the server at once how an order went, so that it can stop one that breaks kubelets.

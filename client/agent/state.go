@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/client"
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/internal/host/kubelet"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
@@ -122,7 +123,7 @@ func (a *Agent) updateState(ctx context.Context, n *situation, change func(*stat
 }
 
 func writeIfChanged(path string, data []byte) error {
-	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
+	if old, err := bounded.ReadFile(path, bounded.Small); err == nil && bytes.Equal(old, data) {
 		return nil
 	}
 	return pkiutil.WriteFile(path, data, 0o644)

@@ -3,6 +3,7 @@ package agentcmd
 
 import (
 	"context"
+	"io"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -39,8 +40,8 @@ func loadConfig(cmd *cobra.Command) (agentconfig.Config, error) {
 	return config, term.Usage(err)
 }
 
-func newAgent(cmd *cobra.Command, config agentconfig.Config) (_ *agent.Agent, err error) {
-	env := agentconfig.Environment{Log: config.Log.Logger(cmd.ErrOrStderr()), HostAddresses: hostnet.Addresses}
+func newAgent(cmd *cobra.Command, config agentconfig.Config, log io.Writer) (_ *agent.Agent, err error) {
+	env := agentconfig.Environment{Log: config.Log.Logger(log), HostAddresses: hostnet.Addresses}
 	env.Hostname, _ = os.Hostname() // without it, the node gets EC2's name
 	if env.AWS, err = awsconf.LoadOffline(cmd.Context()); err != nil {
 		return nil, err
@@ -56,7 +57,9 @@ func remote(cmd *cobra.Command, work func(*agent.Agent, context.Context) error) 
 		if err != nil {
 			return err
 		}
-		a, err := newAgent(cmd, config)
+		log := term.DaemonLog(cmd)
+		defer log.Close()
+		a, err := newAgent(cmd, config, log)
 		if err != nil {
 			return err
 		}
@@ -94,7 +97,7 @@ func status() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		a, err := newAgent(cmd, config)
+		a, err := newAgent(cmd, config, cmd.ErrOrStderr())
 		if err != nil {
 			return err
 		}

@@ -16,8 +16,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
@@ -50,7 +48,7 @@ type Dialer struct {
 	Options
 
 	mu sync.Mutex
-	// troubled has when each address last let a call down. They are tried last.
+	// troubled has when each address last failed a call, or said to retry. They are tried last.
 	troubled map[string]time.Time
 }
 
@@ -129,14 +127,13 @@ func (d *Dialer) Call(ctx context.Context, call func(context.Context, pb.NodeSer
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	err = call(ctx, pb.NewNodeServiceClient(channel))
-	switch status.Code(err) {
-	case codes.Unavailable, codes.DeadlineExceeded, codes.ResourceExhausted, codes.Internal:
+	got, refused := rpc.RefusalIn(err)
+	if err != nil && (!refused || got.Retry > 0) {
 		d.mu.Lock()
 		d.troubled[address] = time.Now()
 		d.mu.Unlock()
-	default:
 	}
-	if _, refused := rpc.RefusalIn(err); err != nil && !refused {
+	if err != nil && !refused {
 		return fmt.Errorf("%s: %w", address, err)
 	}
 	return err

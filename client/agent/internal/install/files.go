@@ -1,6 +1,7 @@
 package install
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -56,6 +57,11 @@ func (f Files) linked(path string) bool {
 	want, wantErr := f.linkTarget(path)
 	have, err := os.Readlink(path)
 	return wantErr == nil && err == nil && have == want
+}
+
+// Try implements Target.
+func (f Files) Try() error {
+	return cmp.Or(TryDir(filepath.Dir(f.Cert), 0o755), TryDir(filepath.Dir(f.Key), 0o700), tryLink(f.Cert), tryLink(f.Key))
 }
 
 // Write implements Target.

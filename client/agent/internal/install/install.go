@@ -3,6 +3,7 @@
 package install
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
@@ -11,8 +12,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"github.com/kubeletca/kubelet-ca/client"
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
@@ -27,6 +30,8 @@ type Target interface {
 	// Ours reports whether the agent installed it, and so must renew it unless the kubelet does first.
 	Ours() bool
 	Write(client.KeyPair) error
+	// Try returns why Write is bound to fail, if it is, and changes nothing that the kubelet reads.
+	Try() error
 	// Reset replaces what is there with a state in which the kubelet can start.
 	Reset() error
 	// Prune removes the agent's files that are no longer in use.
@@ -71,16 +76,24 @@ func readPairOnce(certFile, keyFile string, resolve func(string) (string, error)
 	if err := errors.Join(certErr, keyErr); err != nil {
 		return pair, err
 	}
-	chain, err := pkiutil.ReadCertificates(certPath)
+	certPEM, err := bounded.ReadFile(certPath, bounded.Small)
 	if err != nil {
 		return pair, err
 	}
-	key, err := pkiutil.ReadPrivateKey(keyPath)
+	chain, err := pkiutil.ParseCertificates(certPEM)
+	if err != nil {
+		return pair, fmt.Errorf("%s %w", certPath, err)
+	}
+	keyPEM, err := bounded.ReadFile(keyPath, bounded.Small)
 	if err != nil {
 		return pair, err
+	}
+	key, err := pkiutil.ParsePrivateKey(keyPEM)
+	if err != nil {
+		return pair, fmt.Errorf("%s %w", keyPath, err)
 	}
 	// pkiutil forgives more than the kubelet, which loads a pair as crypto/tls does.
-	if _, err := tls.LoadX509KeyPair(certPath, keyPath); err != nil {
+	if _, err := tls.X509KeyPair(certPEM, keyPEM); err != nil {
 		return pair, fmt.Errorf("%s: %w", certFile, err)
 	}
 	return client.KeyPair{Chain: chain, Key: key}, nil
@@ -95,6 +108,25 @@ func encode(pair client.KeyPair) (chain, key []byte, err error) {
 func nameFor(leaf *x509.Certificate) string {
 	sum := sha256.Sum256(leaf.Raw)
 	return fmt.Sprintf("%s-agent-%x", leaf.NotBefore.UTC().Format("2006-01-02-15-04-05"), sum[:4])
+}
+
+// TryDir makes a directory if it must, and writes a file there that is larger than any chain. It then removes that file.
+func TryDir(dir string, perm fs.FileMode) error {
+	path := filepath.Join(dir, ".kubelet-ca.check")
+	return bounded.Do(path, func() error {
+		if err := os.MkdirAll(dir, perm); err != nil {
+			return err
+		}
+		return cmp.Or(os.WriteFile(path, make([]byte, 32<<10), 0o600), os.Remove(path))
+	})
+}
+
+// tryLink fails if a link cannot replace what is at path.
+func tryLink(path string) error {
+	if info, err := os.Lstat(path); err == nil && info.IsDir() {
+		return &fs.PathError{Op: "replace", Path: path, Err: syscall.EISDIR}
+	}
+	return nil
 }
 
 // removeAll removes the entries of dir that match.

@@ -1,6 +1,7 @@
 package install
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
@@ -43,6 +44,9 @@ func isAgents(name string) bool {
 
 // Ours implements Target.
 func (s Store) Ours() bool { return isAgents(s.current()) }
+
+// Try implements Target.
+func (s Store) Try() error { return cmp.Or(TryDir(s.Dir, 0o755), tryLink(s.String())) }
 
 // Write implements Target.
 func (s Store) Write(pair client.KeyPair) error {

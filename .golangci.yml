@@ -53,6 +53,8 @@ linters:
     forbidigo:
       analyze-types: true
       forbid:
+        - pattern: ^(os\.ReadFile|tls\.LoadX509KeyPair)$
+          msg: Read files through internal/host/bounded.
         - pattern: ^testing\.\w+\.Skip(f|Now)?$
           msg: A skipped test looks like one that passed. Fail instead, or use a build constraint.
     gosec:
@@ -79,6 +81,10 @@ linters:
       # Tests make weak keys and open files on purpose.
       - path: (_test\.go|^test/)
         linters: [gosec]
+      # These read only what the project itself wrote.
+      - path: (_test\.go|(^|/)test/|(^|/)deploy/dist/|internal/cli/docgen/|internal/sim/(expect|testbed)/|internal/sim/demo/story\.go)
+        linters: [forbidigo]
+        text: internal/host/bounded
 formatters:
   enable: [gofmt, goimports]
   settings:

@@ -5,9 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/feature/ec2/imds"
-	"github.com/aws/aws-sdk-go-v2/service/sts"
 
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
@@ -16,7 +14,8 @@ import (
 const credentialsTimeout = 10 * time.Second
 
 // prove signs, and does not send, the call by which STS will name this instance to the server.
-func (c *Client) prove(ctx context.Context, csr []byte) (*pb.IdentityProof, error) {
+// host is the STS host that the server has asked for, if it has.
+func (c *Client) prove(ctx context.Context, csr []byte, host string) (*pb.IdentityProof, error) {
 	ctx, cancel := context.WithTimeout(ctx, credentialsTimeout)
 	defer cancel()
 	config := c.config.AWS
@@ -31,19 +30,16 @@ func (c *Client) prove(ctx context.Context, csr []byte) (*pb.IdentityProof, erro
 	if err != nil {
 		return nil, fmt.Errorf("no AWS credentials (does the instance have a profile?): %w", err)
 	}
-	options := sts.NewFromConfig(config).Options()
-	endpoint, err := options.EndpointResolverV2.ResolveEndpoint(ctx, sts.EndpointParameters{
-		Region:       &options.Region,
-		Endpoint:     options.BaseEndpoint,
-		UseFIPS:      aws.Bool(options.EndpointOptions.UseFIPSEndpoint == aws.FIPSEndpointStateEnabled),
-		UseDualStack: aws.Bool(options.EndpointOptions.UseDualStackEndpoint == aws.DualStackEndpointStateEnabled),
-	})
+	endpoint, region, err := stsproof.Endpoint(ctx, config)
 	if err != nil {
-		return nil, fmt.Errorf("no STS endpoint: %w", err)
+		return nil, err
 	}
-	region := options.Region
-	if endpoint.URI.Host == "sts.amazonaws.com" {
-		region = "us-east-1"
+	if host != "" {
+		endpoint.Host, region = host, config.Region
 	}
-	return stsproof.Sign(ctx, creds, endpoint.URI.Host, region, stsproof.Binding{Cluster: c.config.ClusterName, CSR: csr}, c.dialer.Now())
+	signed, err := stsproof.Sign(ctx, creds, endpoint.Host, region, stsproof.Binding{Cluster: c.config.ClusterName, CSR: csr}, c.dialer.Now())
+	if err == nil {
+		signed.CanSignAgain = host == ""
+	}
+	return signed, err
 }

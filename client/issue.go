@@ -57,11 +57,16 @@ func (c *Client) Issue(ctx context.Context, request Request) (*Certificate, erro
 	var issued *Certificate
 	err = c.retry(ctx, func() (err error) {
 		// Signed afresh each time, since the clock may have been set or the credentials replaced.
-		if message.Identity, err = c.prove(ctx, message.GetCsr()); err != nil {
+		if message.Identity, err = c.prove(ctx, message.GetCsr(), ""); err != nil {
 			return err
 		}
 		return c.dialer.Call(ctx, func(ctx context.Context, service pb.NodeServiceClient) error {
 			response, err := service.Issue(ctx, message)
+			if host := response.GetSignForStsHost(); host != "" {
+				if message.Identity, err = c.prove(ctx, message.GetCsr(), host); err == nil {
+					response, err = service.Issue(ctx, message)
+				}
+			}
 			if err == nil {
 				issued, err = c.verify(response, request)
 			}

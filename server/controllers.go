@@ -15,21 +15,16 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/publish"
 )
 
-// unfitAfter is how long a leader may be unable to issue before it makes way.
-const unfitAfter = 5 * time.Second
-
-// standWhileReady stands for leader, unless this replica cannot issue: one full disk must not stop every CSR.
-func (s *Server) standWhileReady(ctx context.Context) {
-	if s.ready() != nil {
+// standUnlessOutdone stands for leader, until this replica cannot issue and another can: one full disk must not stop every CSR.
+func (s *Server) standUnlessOutdone(ctx context.Context) {
+	if !s.standing.MayLead() {
 		return
 	}
 	ctx, withdraw := context.WithCancel(ctx)
 	defer withdraw()
-	lastReady := time.Now()
-	go loop.Every(ctx, time.Second, nil, func() {
-		if s.ready() == nil {
-			lastReady = time.Now()
-		} else if time.Since(lastReady) > unfitAfter {
+	go loop.Every(ctx, 200*time.Millisecond, nil, func() {
+		if !s.standing.MayLead() {
+			s.log.Warn("making way for a replica that can issue")
 			withdraw()
 		}
 	})
@@ -78,7 +73,7 @@ func (s *Server) lead(ctx context.Context) {
 		s.followKeyset(ctx, "keeping add-ons' certificates", min(10*time.Second, s.config.Lifetime/10), s.addons.Sync)
 	})
 	running.Go(func() {
-		loop.Reconcile(ctx, s.log, "pruning old Leases", time.Hour, nil, func(ctx context.Context) error { return s.leases().Prune(ctx, s.env.Now()) })
+		loop.Reconcile(ctx, s.log, "pruning old Leases", time.Hour, nil, func(ctx context.Context) error { return s.leases().Prune(ctx, s.clock.Now()) })
 	})
 	running.Go(func() { s.surveyKubelets(ctx) })
 }

@@ -2,109 +2,151 @@ package server
 
 import (
 	"context"
+	"crypto"
+	"crypto/rand"
+	"crypto/x509"
 	"errors"
 	"fmt"
-	"net/http"
+	"slices"
+	"strings"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"google.golang.org/grpc/health"
+	grpchealth "google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+	"github.com/kubeletca/kubelet-ca/server/internal/health"
+	"github.com/kubeletca/kubelet-ca/server/internal/loop"
 	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
 )
 
-// ready returns why this replica cannot issue, if it cannot. The provider is left out:
-// its outage hits all replicas alike, and a ready one at least says "retry".
-func (s *Server) ready() error {
-	if s.draining.Load() {
-		return errors.New("shutting down")
+// checks is everything that a certificate depends on.
+func (s *Server) checks() []health.Check {
+	const unaudited, unseen = "the audit log cannot be written", "the cluster's state cannot be read"
+	return []health.Check{
+		{Part: health.Signer, Wake: &s.keeper.Changed, Try: s.trySigner, Known: func() error {
+			_, err := s.activeKey()
+			return err
+		}},
+		{
+			Part:  health.Audit,
+			Known: func() error { return because(unaudited, s.audit.Failure()) },
+			Try:   func(context.Context) error { return because(unaudited, s.audit.Check()) },
+		},
+		{Part: health.TLS, Known: func() error { return s.identity.check(s.env.Now()) }},
+		{Part: health.Clock, Known: s.clock.Problem},
+		{
+			Part: health.Cluster, Outside: true,
+			Known: func() error { return because(unseen, s.view.Settled()) },
+			Try:   func(ctx context.Context) error { return because(unseen, s.tryCluster(ctx)) },
+		},
+		{Part: health.Identity, Outside: true, Try: func(ctx context.Context) error {
+			now, err := s.provider.CheckVerifier(ctx)
+			s.clock.Set(now)
+			return err
+		}},
+		{Part: health.Inventory, Outside: true, Try: s.provider.CheckInventory},
 	}
+}
+
+func because(what string, cause error) error {
+	if cause == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", what, cause)
+}
+
+func (s *Server) activeKey() (crypto.Signer, error) {
 	keys := s.keeper.Current()
 	if keys == nil {
-		return errors.Join(errors.New("no keyset"), s.keeper.StoreError())
+		return nil, errors.Join(errors.New("no keyset"), s.keeper.StoreError())
 	}
-	if _, err := keys.Signer(keys.Active(), s.env.Now()); err != nil {
+	return keys.Signer(keys.Active(), s.env.Now())
+}
+
+// trySigner has the key sign a request for nothing, which is of no use to anyone and is thrown away.
+func (s *Server) trySigner(context.Context) error {
+	key, err := s.activeKey()
+	if err != nil {
 		return err
 	}
-	if err := s.audit.Check(); err != nil {
-		return fmt.Errorf("the audit log cannot be written: %w", err)
+	_, err = x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, key)
+	return because("the active CA's key cannot sign", err)
+}
+
+func (s *Server) tryCluster(ctx context.Context) error {
+	if s.api == nil {
+		return nil
 	}
-	if s.identity.Load() == nil {
-		return errNoIdentity
-	}
-	if err := s.view.Settled(); err != nil {
-		return fmt.Errorf("the cluster's state cannot be read: %w", err)
+	if err := s.view.Confirm(ctx); !s.view.BeforeTheCluster() {
+		return err
 	}
 	return nil
 }
 
-func (s *Server) httpServer() *http.Server {
-	answer := func(check func() error) http.HandlerFunc {
-		return func(w http.ResponseWriter, _ *http.Request) {
-			if err := check(); err != nil {
-				http.Error(w, err.Error(), http.StatusServiceUnavailable)
-				return
-			}
-			_, _ = fmt.Fprintln(w, "ok")
-		}
+func describe(problems []health.Problem) []string {
+	lines := make([]string, len(problems))
+	for i, problem := range problems {
+		lines[i] = tidy(problem.Err)
 	}
-	mux := http.NewServeMux()
-	mux.Handle("GET /healthz", answer(func() error { return nil }))
-	mux.Handle("GET /readyz", answer(s.ready))
-	mux.Handle("GET /metrics", promhttp.HandlerFor(s.metrics.Registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
-	return &http.Server{Handler: mux, ReadTimeout: 5 * time.Second, WriteTimeout: 10 * time.Second, IdleTimeout: time.Minute, MaxHeaderBytes: 8 << 10}
+	return lines
 }
 
-// updateHealth keeps gRPC's health service and the gauges current.
-func (s *Server) updateHealth(healthServer *health.Server) error {
-	err, m := s.ready(), s.metrics
-	status := healthpb.HealthCheckResponse_SERVING
-	if err != nil {
-		status = healthpb.HealthCheckResponse_NOT_SERVING
+// followHealth keeps the replica's standing, its Lease, its log, gRPC's health service and the gauges in step with the evidence.
+func (s *Server) followHealth(ctx context.Context, healthServer *grpchealth.Server) {
+	// A moment's wait at the start is no failure.
+	quietUntil := time.Now().Add(3 * time.Second)
+	var was, logged []health.Part
+	loop.Every(ctx, time.Second, &s.monitor.Changed, func() {
+		problems := s.monitor.Problems()
+		var failing []health.Part
+		for _, problem := range problems {
+			failing = append(failing, problem.Part)
+		}
+		if !slices.Equal(failing, was) {
+			was = failing
+			s.statusChanged.Fire()
+		}
+		if !slices.Equal(failing, logged) && time.Now().After(quietUntil) {
+			if logged = failing; len(problems) == 0 {
+				s.log.Info("can issue again")
+			} else {
+				s.log.Error("cannot issue", "why", strings.Join(describe(problems), "; "))
+			}
+		}
+		s.standing.Judge(problems, func() bool { return s.noOtherCanIssue(ctx) })
+		s.publishHealth(healthServer, problems)
+	})
+}
+
+func (s *Server) publishHealth(healthServer *grpchealth.Server, problems []health.Problem) {
+	ready, m := s.standing.Ready(problems) && !s.draining.Load(), s.metrics
+	status := healthpb.HealthCheckResponse_NOT_SERVING
+	if ready {
+		status = healthpb.HealthCheckResponse_SERVING
 	}
 	healthServer.SetServingStatus("", status)
 	healthServer.SetServingStatus(pb.NodeService_ServiceDesc.ServiceName, status)
-	m.Ready.Set(metrics.Bool(err == nil))
+	m.Ready.Set(metrics.Bool(ready))
+	m.CanIssue.Set(metrics.Bool(len(problems) == 0))
+	for _, part := range s.monitor.Parts() {
+		m.PartUp.WithLabelValues(string(part)).Set(metrics.Bool(!slices.ContainsFunc(problems, func(p health.Problem) bool { return p.Part == part })))
+	}
 	m.StoreUp.Set(metrics.Bool(s.keeper.StoreError() == nil))
-	return err
 }
 
-// updateKeysetMetrics never resets the vector, so that no scrape finds it empty.
-func (s *Server) updateKeysetMetrics() {
-	keys, m := s.keeper.Current(), s.metrics
-	if keys == nil {
-		return
+// noOtherCanIssue reports whether the Leases show that. A replica that cannot read them must take the others to be well.
+func (s *Server) noOtherCanIssue(ctx context.Context) bool {
+	if s.api == nil {
+		return true
 	}
-	m.Revision.Set(float64(keys.Revision))
-	current := map[[2]string]bool{}
-	for _, ca := range keys.Trusted() {
-		current[[2]string{string(ca.ID), string(ca.State)}] = true
-		m.CAExpiry.WithLabelValues(string(ca.ID), string(ca.State)).Set(float64(ca.NotAfter().Unix()))
-	}
-	for series := range s.caSeries {
-		if !current[series] {
-			m.CAExpiry.Delete(prometheus.Labels{"id": series[0], "state": series[1]})
-		}
-	}
-	s.caSeries = current
-}
-
-// checkProvider finds a missing permission or route before a node does.
-func (s *Server) checkProvider(ctx context.Context) {
-	checkCtx, cancel := context.WithTimeout(ctx, 20*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
-	problem := ""
-	if err := s.provider.CheckAccess(checkCtx); err != nil {
-		problem = err.Error()
+	live, err := s.leases().Live(ctx, s.clock.Now())
+	if err != nil {
+		return s.config.Keyset.Store == serverconfig.Directory // which is for one server
 	}
-	if ctx.Err() != nil {
-		return
-	}
-	if s.providerProblem.Store(&problem); problem != "" {
-		s.log.Error("the server's access to AWS is broken", "error", problem)
-	}
-	s.statusChanged.Fire()
+	return !slices.ContainsFunc(live, func(r replica.Status) bool { return r.Name != s.config.Replica && r.Issues() })
 }

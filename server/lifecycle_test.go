@@ -47,6 +47,11 @@ func (w web) get(path string) string {
 	return response.Status + "\n" + string(testpki.Must(io.ReadAll(response.Body)))
 }
 
+func (w web) await(path string, texts ...string) {
+	w.t.Helper()
+	expect.Eventually(w.t, func() error { return expect.Contains(w.get(path), texts...) })
+}
+
 func TestShutdownDrains(t *testing.T) {
 	bed := testbed.New(t)
 	arrived, release := make(chan struct{}), make(chan struct{})
@@ -56,7 +61,7 @@ func TestShutdownDrains(t *testing.T) {
 		bed.AWS.ServeHTTP(w, r)
 	})
 	w := startWithHTTP(t, bed)
-	expect.OK(t, expect.Contains(w.get("/readyz"), "200"))
+	w.await("/readyz", "200")
 	issued, stopped := make(chan error), make(chan error)
 	go func() { issued <- newCall(bed, bed.Launch()).send(t) }()
 	<-arrived
@@ -115,7 +120,7 @@ func TestTwoServersCannotShareAStateDirectory(t *testing.T) {
 func TestServersOwnCertificateRenewsItself(t *testing.T) {
 	bed := testbed.New(t).Start()
 	bed.Advance(8 * 24 * time.Hour)
-	// Any change of the keyset wakes the renewal, which otherwise looks every ten seconds.
+	// Any change of the keyset wakes the renewal, which otherwise looks every five seconds.
 	testpki.Must(bed.Admin().DenyNodes(t.Context(), &pb.DenyNodesRequest{Nodes: []string{"x"}}))
 	config := bed.ClientConfig(awssim.Credentials{})
 	config.Now = bed.Now

@@ -2,12 +2,13 @@ package server
 
 import (
 	"context"
+	"errors"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/server/internal/agents"
-
+	"github.com/kubeletca/kubelet-ca/internal/provider"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+	"github.com/kubeletca/kubelet-ca/server/internal/agents"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
@@ -44,6 +45,9 @@ func (n *nodeService) Issue(ctx context.Context, request *pb.IssueRequest) (*pb.
 	defer cancel()
 	started, record := time.Now(), begin(ctx, audit.IssueRPC)
 	issued, err := n.pipeline.Issue(ctx, guard.Source(ctx), request, record)
+	if host, again := errors.AsType[provider.SignFor](err); again {
+		return &pb.IssueResponse{SignForStsHost: string(host)}, nil
+	}
 	if err != nil {
 		return nil, n.refuse(ctx, record, err)
 	}

@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
@@ -110,7 +111,7 @@ func holds(k *keyset.Keyset, ca *x509.Certificate) bool {
 // storedKeyset returns the keyset in the state directory, or nil if there is none that can be read.
 func (s *Server) storedKeyset() *keyset.Keyset {
 	for _, path := range []string{filepath.Join(s.config.StateDir, keysetCacheFile), keyset.Directory(s.config.StateDir).String()} {
-		data, _ := os.ReadFile(path) // the keeper reports a file that cannot be read
+		data, _ := bounded.ReadFile(path, bounded.Large) // the keeper reports a file that cannot be read
 		if stored, err := keyset.Parse(data); err == nil {
 			return stored
 		}

@@ -2,16 +2,20 @@ package server_test
 
 import (
 	"errors"
+	"os"
+	"path/filepath"
 	"sync/atomic"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
 	k8stesting "k8s.io/client-go/testing"
 
 	"github.com/kubeletca/kubelet-ca/client"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
@@ -30,14 +34,55 @@ func TestARestartWhileTheAPIIsDownStillAsksForTheKeyProof(t *testing.T) {
 	down, node := c.failWhile("*", "*"), c.Launch()
 	own := c.Start().MustIssue(node).KeyPair
 	c.Stop()
-	expect.OK(t, c.api.Tracker().Add(&corev1.Node{
-		ObjectMeta: metav1.ObjectMeta{Name: node.PrivateDNSName, CreationTimestamp: metav1.Now()},
-		Status:     corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}},
-	}))
+	c.makeReady(node)
 	c.start().Stop()
 
 	down.Store(true)
 	_, err := c.Start().Issue(node.Credentials, client.Request{})
 	expect.Error(t, err, "KEY_PROOF_REQUIRED")
 	testpki.Must(c.Issue(node.Credentials, client.Request{Held: []client.KeyPair{own}}))
+}
+
+func (c *cluster) makeReady(node testbed.Member) {
+	expect.OK(c.t, c.api.Tracker().Add(&corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{Name: node.PrivateDNSName, CreationTimestamp: metav1.Now()},
+		Status:     corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}},
+	}))
+}
+
+func TestAReplicaThatCannotSeeTheClusterAsksEveryNodeForAKeyProof(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	// The watch stays open, and tells of nothing.
+	c.api.PrependWatchReactor("nodes", k8stesting.DefaultWatchReactor(watch.NewFake(), nil))
+	down, node := c.failWhile("*", "*"), c.Launch()
+	own := c.start().MustIssue(node).KeyPair
+	down.Store(true)
+	c.makeReady(node)
+	for _, restart := range []bool{false, true} {
+		if restart {
+			c.Start()
+		}
+		_, err := c.Issue(node.Credentials, client.Request{})
+		expect.Error(t, err, "KUBERNETES_UNAVAILABLE")
+		testpki.Must(c.Issue(node.Credentials, client.Request{Held: []client.KeyPair{own}}))
+	}
+}
+
+func TestAControlPlaneBootsFromNothingOnlyOnce(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	down := c.failWhile("*", "*")
+	down.Store(true)
+	c.Start().MustIssue(c.Launch())
+	expect.OK(t, expect.Contains(c.Audit(), `"keyCheck":"kubernetes-never-reached"`))
+
+	down.Store(false)
+	cache := filepath.Join(c.Config.StateDir, "cluster-cache.json")
+	saved := func() { expect.Eventually(t, func() error { return os.Remove(cache) }) }
+	saved()
+	saved() // it was written again
+	down.Store(true)
+	_, err := c.Issue(c.Launch().Credentials, client.Request{})
+	expect.Error(t, err, "KUBERNETES_UNAVAILABLE")
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"net"
 	"net/url"
@@ -15,6 +16,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/text"
+	"github.com/kubeletca/kubelet-ca/server/internal/health"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/publish"
 )
@@ -32,11 +34,28 @@ func (s *Server) status(ctx context.Context) *replica.Status {
 		BundleFile: c.BundleFile(), PolicyHash: fmt.Sprintf("%x", rules[:6]), Agents: s.roster.Agents(now),
 	}
 	complain := func(err error) {
-		if err != nil && !slices.Contains(status.Problems, tidy(err.Error())) {
-			status.Problems = append(status.Problems, tidy(err.Error()))
+		if err != nil && !slices.Contains(status.Problems, tidy(err)) {
+			status.Problems = append(status.Problems, tidy(err))
 		}
 	}
-	complain(s.ready())
+	problems := s.monitor.Problems()
+	status.CanIssue, status.AWSChecked = new(len(problems) == 0 && !s.draining.Load()), true
+	var signerErr error
+	for _, problem := range problems {
+		switch {
+		case problem.Part != health.Identity && problem.Part != health.Inventory:
+			if complain(problem.Err); problem.Part == health.Signer && !errors.Is(problem.Err, health.ErrUntried) {
+				signerErr = problem.Err
+			}
+		case errors.Is(problem.Err, health.ErrUntried):
+			status.AWSChecked = false
+		default:
+			status.AWSProblem = strings.TrimPrefix(status.AWSProblem+"; "+tidy(problem.Err), "; ")
+		}
+	}
+	if s.draining.Load() {
+		complain(errors.New("shutting down"))
+	}
 	if keys := s.keeper.Current(); keys != nil {
 		status.Revision, status.ActiveCA = keys.Revision, string(keys.Active().ID)
 		status.ActiveCAExpires = keys.Active().NotAfter()
@@ -44,6 +63,9 @@ func (s *Server) status(ctx context.Context) *replica.Status {
 		complain(s.keeper.StoreError())
 		for _, ca := range keys.Trusted() {
 			_, err := keys.Signer(ca, now)
+			if ca.State == keyset.Active {
+				err = cmp.Or(err, signerErr)
+			}
 			if err = cmp.Or(err, s.keeper.LostKey(ca.ID)); err == nil {
 				status.UsableCAs = append(status.UsableCAs, string(ca.ID))
 			} else if ca.State != keyset.Previous && ca.Key != (keyset.Key{}) {
@@ -51,15 +73,10 @@ func (s *Server) status(ctx context.Context) *replica.Status {
 			}
 		}
 	}
-	if problem := s.providerProblem.Load(); problem != nil {
-		status.AWSChecked, status.AWSProblem = true, tidy(*problem)
-	}
 	return status
 }
 
-func tidy(problem string) string {
-	return text.Clip(text.Printable(strings.ReplaceAll(problem, "\n", ": ")), 400)
-}
+func tidy(problem error) string { return text.Clip(strings.Join(text.ErrorLines(problem), ": "), 400) }
 
 // advertised returns where the admin CLI can reach this replica.
 func (s *Server) advertised(ctx context.Context) string {
@@ -96,7 +113,7 @@ func (s *Server) replicas(ctx context.Context) (all []replica.Status, err error)
 	defer cancel()
 	self := s.status(ctx)
 	if s.api != nil {
-		all, err = s.leases().Live(ctx, s.env.Now())
+		all, err = s.leases().Live(ctx, s.clock.Now())
 	}
 	all = append(slices.DeleteFunc(all, func(r replica.Status) bool { return r.Name == self.Name }), *self)
 	slices.SortFunc(all, func(a, b replica.Status) int { return strings.Compare(a.Name, b.Name) })

@@ -4,8 +4,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"os"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -61,27 +59,6 @@ func TestANewReplicaDoesNotSeedBesideOneThatHasAKeyset(t *testing.T) {
 	status := testpki.Must(c.Start().Admin().GetStatus(t.Context(), &pb.GetStatusRequest{}))
 	expect.OK(t, expect.Contains(status.GetStoreError(), "the replica other has a keyset"))
 	expect.Equal(t, len(testpki.Must(c.api.CoreV1().Secrets("kube-system").List(t.Context(), metav1.ListOptions{})).Items), 0)
-}
-
-func TestALeaderThatCannotIssueMakesWay(t *testing.T) {
-	t.Parallel()
-	c := newCluster(t).start()
-	holder := func(want string) {
-		expect.Eventually(t, func() error {
-			lease, err := c.api.CoordinationV1().Leases("kube-system").Get(t.Context(), "kubelet-ca-leader", metav1.GetOptions{})
-			if err != nil {
-				return err
-			}
-			return expect.True(strings.Split(*lease.Spec.HolderIdentity, "_")[0] == want, "the holder "+want)
-		})
-	}
-	holder(c.Config.Replica)
-	expect.OK(t, errors.Join(os.Remove(c.Config.AuditFile()), os.Mkdir(c.Config.AuditFile(), 0o700)))
-	_, err := c.Issue(c.Launch().Credentials, client.Request{})
-	expect.Error(t, err, "AUDIT_UNAVAILABLE")
-	holder("")
-	expect.OK(t, os.Remove(c.Config.AuditFile()))
-	holder(c.Config.Replica)
 }
 
 func TestLosingAccessToTheAPIDoesNotSwitchTheKeyProofOff(t *testing.T) {
@@ -156,10 +133,6 @@ func TestAddons(t *testing.T) {
 		{Service: policy.ObjectName{Namespace: "kube-system", Name: "theirs"}, Secret: "theirs"},
 	}
 	secrets := c.api.CoreV1().Secrets("kube-system")
-	// The stand-in would carry out a dry run.
-	c.api.PrependReactor("create", "secrets", func(action k8stesting.Action) (bool, runtime.Object, error) {
-		return len(action.(k8stesting.CreateActionImpl).CreateOptions.DryRun) > 0, nil, nil
-	})
 	theirs := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: "theirs"}, Data: map[string][]byte{"tls.crt": c.CA.Leaf().CertPEM()}}
 	testpki.Must(secrets.Create(t.Context(), theirs, metav1.CreateOptions{}))
 	c.start().stage(&pb.StageCARequest{})

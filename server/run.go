@@ -22,14 +22,18 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/publish"
 )
 
-// drainTimeout lets any Issue call finish, and fits in a pod's default grace period.
-const drainTimeout = issueTimeout + 5*time.Second
+const (
+	// DrainTime is the most that stopping may take. It fits in a Pod's default grace period.
+	DrainTime = 20 * time.Second
+	// requestGrace lets any Issue call finish.
+	requestGrace = issueTimeout + time.Second
+)
 
 // Run serves until ctx ends, finishes the requests in flight, and releases all that New took.
 func (s *Server) Run(ctx context.Context) error {
 	defer s.close()
 	healthServer := health.NewServer()
-	_ = s.updateHealth(healthServer) // it starts out as serving
+	s.publishHealth(healthServer, s.monitor.Problems()) // it starts out as serving
 
 	// Requests in flight need the background work, so that outlives ctx.
 	background, stopBackground := context.WithCancel(klog.NewContext(context.WithoutCancel(ctx), logr.FromSlogHandler(s.log.Handler())))
@@ -64,8 +68,9 @@ func (s *Server) Run(ctx context.Context) error {
 	<-failed.Done()
 	s.log.Info("draining")
 	s.draining.Store(true)
+	s.statusChanged.Fire()
 	healthServer.Shutdown()
-	timeout := time.AfterFunc(drainTimeout, func() {
+	timeout := time.AfterFunc(requestGrace, func() {
 		public.Stop()
 		socket.Stop()
 	})
@@ -102,21 +107,10 @@ func (s *Server) startBackground(ctx context.Context, working *sync.WaitGroup, h
 	working.Go(func() { keeper.Run(ctx) })
 	working.Go(func() { loop.Every(ctx, time.Minute, nil, func() { keeper.CheckKeys(ctx) }) })
 	working.Go(func() { s.view.Run(ctx) })
-	working.Go(func() { loop.Every(ctx, time.Minute, nil, func() { s.checkProvider(ctx) }) })
+	working.Go(func() { s.monitor.Run(ctx) })
+	working.Go(func() { s.followHealth(ctx, healthServer) })
 	working.Go(func() {
-		loop.Reconcile(ctx, s.log, "renewing the server's certificate", 10*time.Second, &keeper.Changed, s.renewIdentity)
-	})
-	working.Go(func() {
-		_ = s.view.Wait(ctx) // a moment's wait at the start is no failure
-		wasReady := false
-		loop.Reconcile(ctx, s.log, "being ready", time.Second, &keeper.Changed, func(context.Context) error {
-			err := s.updateHealth(healthServer)
-			if ready := err == nil; ready != wasReady {
-				wasReady = ready
-				s.statusChanged.Fire()
-			}
-			return err
-		})
+		loop.Reconcile(ctx, s.log, "renewing the server's certificate", 5*time.Second, &keeper.Changed, s.renewIdentity)
 	})
 	working.Go(func() {
 		s.followKeyset(ctx, "writing the bundle's file", 10*time.Second, func(_ context.Context, k *keyset.Snapshot) error {
@@ -130,11 +124,11 @@ func (s *Server) startBackground(ctx context.Context, working *sync.WaitGroup, h
 		return
 	}
 	working.Go(func() {
-		loop.Every(ctx, 200*time.Millisecond, nil, func() { s.standWhileReady(ctx) })
+		loop.Every(ctx, 200*time.Millisecond, nil, func() { s.standUnlessOutdone(ctx) })
 	})
 	working.Go(func() {
 		loop.Reconcile(ctx, s.log, "reporting in the replica's Lease", replica.RenewEvery, &s.statusChanged, func(ctx context.Context) error {
-			return s.leases().Report(ctx, s.status(ctx), s.env.Now())
+			return s.leases().Report(ctx, s.status(ctx), s.clock.Now())
 		})
 		last, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
 		defer cancel()

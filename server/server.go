@@ -22,6 +22,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/host/filelock"
 	"github.com/kubeletca/kubelet-ca/internal/host/hostnet"
+	"github.com/kubeletca/kubelet-ca/internal/host/spool"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/provider"
@@ -30,6 +31,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
+	"github.com/kubeletca/kubelet-ca/server/internal/health"
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
@@ -58,6 +60,10 @@ type Server struct {
 	admin    *admin.Service
 	roster   agents.Roster
 	identity tlsIdentity
+	monitor  *health.Monitor
+	standing health.Standing
+	// clock dates the Leases, so that a replica whose own clock is wrong is still seen, and still sees the others.
+	clock health.Reference
 
 	listener, httpListener, socket net.Listener
 	// closers undo New, last first.
@@ -65,8 +71,6 @@ type Server struct {
 	draining atomic.Bool
 	// clusterUnsure is set if the server could not tell at its start whether its state is another cluster's.
 	clusterUnsure bool
-	// providerProblem is nil until the first check, and then "" if all is well.
-	providerProblem atomic.Pointer[string]
 	// statusChanged has the replica report ahead of time.
 	statusChanged loop.Signal
 	// caSeries are the label pairs of the CA expiry metric.
@@ -91,6 +95,9 @@ func New(ctx context.Context, config serverconfig.Config, env serverconfig.Envir
 		}
 	}
 	s := &Server{env: env, config: config, log: env.Log, metrics: metrics.New()}
+	if s.clock.Local = env.Now; env.LogLinesDropped != nil {
+		s.metrics.CountDropped("log", env.LogLinesDropped)
+	}
 	defer func() {
 		if err != nil {
 			s.close()
@@ -129,8 +136,10 @@ func (s *Server) openState(ctx context.Context) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
 	unlock, err := filelock.Lock(ctx, filepath.Join(s.config.StateDir, "server.lock"))
-	if err != nil {
+	if errors.Is(err, filelock.ErrHeld) {
 		return fmt.Errorf("each server needs a state directory of its own: %w", err)
+	} else if err != nil {
+		return fmt.Errorf("the state directory cannot be written: %w", err)
 	}
 	s.closers = append(s.closers, func() error { unlock(); return nil })
 	return nil
@@ -160,6 +169,7 @@ func (s *Server) openProvider(ctx context.Context) (err error) {
 func (s *Server) openView(context.Context) (err error) {
 	s.view, err = cluster.NewView(cluster.Options{
 		API: s.api, CacheFile: filepath.Join(s.config.StateDir, clusterCacheFile), APIServerCert: s.config.Policy.APIServerCert, Log: s.log,
+		Installed: s.config.Keyset.Store == serverconfig.Secret, // the keyset came from the API
 	})
 	return err
 }
@@ -167,7 +177,10 @@ func (s *Server) openView(context.Context) (err error) {
 func (s *Server) openAudit(context.Context) (err error) {
 	copyTo := io.Discard
 	if s.config.Audit.Stdout {
-		copyTo = s.env.Stdout
+		stdout := spool.New(s.env.Stdout)
+		s.metrics.CountDropped("audit", stdout.Dropped)
+		s.closers = append(s.closers, func() error { stdout.Close(); return nil })
+		copyTo = stdout
 	}
 	if s.audit, err = audit.Open(s.config.AuditFile(), s.config.Replica, copyTo, s.env.Now); err != nil {
 		return err
@@ -181,7 +194,8 @@ func (s *Server) wire() {
 	c, now := &s.config, s.env.Now
 	s.policy, s.sources = c.Rules(), guard.NewSources(sourceLimits(c))
 	s.recorder = issuance.NewRecorder(s.audit, s.metrics, s.log, now)
-	s.signer = issuance.NewSigner(s.keeper, s.recorder)
+	s.signer = issuance.NewSigner(s.keeper, s.recorder, s.clock.Problem)
+	s.monitor = health.NewMonitor(s.checks()...)
 	s.pipeline = issuance.NewPipeline(s.sources, s.provider, s.provider, s.view, s.policy, s.signer, s.env.HostAddresses)
 	s.addons = &publish.Addons{API: s.api, Policy: s.policy, Signer: s.signer, Now: now, List: c.Addons}
 	s.admin = &admin.Service{

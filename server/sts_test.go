@@ -15,6 +15,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
@@ -23,7 +24,7 @@ import (
 func withSTS(t *testing.T, bed *testbed.Bed, handler http.HandlerFunc) {
 	t.Helper()
 	front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.Header.Get("X-Kubelet-Ca-Cluster") == "" {
+		if r.Header.Get("X-Kubelet-Ca-Cluster") != sandbox.Cluster {
 			bed.AWS.ServeHTTP(w, r)
 		} else {
 			handler(w, r)

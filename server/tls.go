@@ -4,10 +4,13 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/text"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
 )
@@ -33,6 +36,18 @@ func (i *tlsIdentity) config() *tls.Config {
 		// A resumed session would skip the checks that a rotation changes.
 		SessionTicketsDisabled: true,
 	}
+}
+
+// check returns why a node could not verify the certificate now, if it could not.
+func (i *tlsIdentity) check(now time.Time) error {
+	cert := i.Load()
+	if cert == nil {
+		return errNoIdentity
+	}
+	if leaf := cert.Leaf; now.Before(leaf.NotBefore) || now.After(leaf.NotAfter) {
+		return fmt.Errorf("the server's TLS certificate is valid only from %s to %s", text.Time(leaf.NotBefore), text.Time(leaf.NotAfter))
+	}
+	return nil
 }
 
 // renewIdentity replaces the certificate when it is due, and keeps its chain in step with the keyset.

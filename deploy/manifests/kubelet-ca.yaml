@@ -117,6 +117,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 rules:
   - {"apiGroups":[""],"resourceNames":["kubernetes"],"resources":["services"],"verbs":["get"]}
+  - {"apiGroups":["discovery.k8s.io"],"resourceNames":["kubernetes"],"resources":["endpointslices"],"verbs":["get"]}
   - {"apiGroups":[""],"resources":["events"],"verbs":["create"]}
 ---
 # Source: kubelet-ca/templates/rbac.yaml

@@ -58,10 +58,24 @@ groups:
         annotations:
           summary: A replica does not follow the keyset.
           runbook: Run `kubelet-ca ca status`, then see "The keyset's store" in docs/runbooks.md.
+      - alert: KubeletCAReplicaCannotIssue
+        expr: kubelet_ca_part_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica cannot issue. The label `part` says what has failed.
+          runbook: Run `kubelet-ca ca status`, or read /readyz on that server, then see "A replica cannot issue" in docs/runbooks.md.
       - alert: KubeletCANotIssuing
-        expr: max(kubelet_ca_ready) == 0 or max(kubelet_ca_leader) == 0 or absent(kubelet_ca_ready)
+        # A server of an older release reports only kubelet_ca_ready.
+        expr: max(kubelet_ca_can_issue or kubelet_ca_ready) == 0 or max(kubelet_ca_leader) == 0 or absent(kubelet_ca_ready)
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No replica is ready, or none leads, so certificates are not being renewed.
+          summary: No replica can issue, or none leads, so certificates are not being renewed.
           runbook: Read /readyz on a server, then see docs/runbooks.md.
+      - alert: KubeletCAOutputDropped
+        expr: increase(kubelet_ca_output_dropped_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Nothing reads a server's output, so lines of its log or of the audit log's copy are lost.
+          runbook: Check the container runtime or the journal on that host. The audit log's file is still whole.

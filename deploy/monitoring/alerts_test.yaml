@@ -114,7 +114,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No replica is ready, or none leads, so certificates are not being renewed.
+              summary: No replica can issue, or none leads, so certificates are not being renewed.
               runbook: Read /readyz on a server, then see docs/runbooks.md.
   - interval: 1m
     input_series:
@@ -127,7 +127,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No replica is ready, or none leads, so certificates are not being renewed.
+              summary: No replica can issue, or none leads, so certificates are not being renewed.
               runbook: Read /readyz on a server, then see docs/runbooks.md.
   - interval: 1m
     input_series:
@@ -141,3 +141,38 @@ tests:
             exp_annotations:
               summary: A kubelet does not serve the certificate on its disk.
               runbook: On the node, run `kubelet-ca-agent status`, and restart the kubelet.
+  # In an outage of AWS the replicas stay ready.
+  - interval: 1m
+    input_series:
+      - {series: 'kubelet_ca_ready{instance="a"}', values: '1x60'}
+      - {series: 'kubelet_ca_can_issue{instance="a"}', values: '1x20 0x40'}
+      - {series: 'kubelet_ca_part_up{instance="a",part="inventory"}', values: '1x20 0x40'}
+    alert_rule_test:
+      - {alertname: KubeletCANotIssuing, eval_time: 22m, exp_alerts: []}
+      - {alertname: KubeletCAReplicaCannotIssue, eval_time: 22m, exp_alerts: []}
+      - alertname: KubeletCANotIssuing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No replica can issue, or none leads, so certificates are not being renewed.
+              runbook: Read /readyz on a server, then see docs/runbooks.md.
+      - alertname: KubeletCAReplicaCannotIssue
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, part: inventory}
+            exp_annotations:
+              summary: A replica cannot issue. The label `part` says what has failed.
+              runbook: Run `kubelet-ca ca status`, or read /readyz on that server, then see "A replica cannot issue" in docs/runbooks.md.
+  - interval: 1m
+    input_series:
+      - {series: 'kubelet_ca_output_dropped_total{stream="audit"}', values: '0x20 7x40'}
+    alert_rule_test:
+      - {alertname: KubeletCAOutputDropped, eval_time: 19m, exp_alerts: []}
+      - alertname: KubeletCAOutputDropped
+        eval_time: 23m
+        exp_alerts:
+          - exp_labels: {severity: warning, stream: audit}
+            exp_annotations:
+              summary: Nothing reads a server's output, so lines of its log or of the audit log's copy are lost.
+              runbook: Check the container runtime or the journal on that host. The audit log's file is still whole.

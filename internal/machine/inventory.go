@@ -10,11 +10,12 @@ import (
 type Inventory interface {
 	// ByCaller returns the machine of a caller whose identity has been verified.
 	ByCaller(ctx context.Context, caller Caller) (*Machine, error)
-	// ByNodeName returns the one live machine that has a node name.
-	ByNodeName(ctx context.Context, node string) (*Machine, error)
+	// ByNodeName returns the one live machine that has a node name. idHint is the ID that its kubelet
+	// claims, and may be empty. It may help to find the machine, and is never evidence of the name.
+	ByNodeName(ctx context.Context, node, idHint string) (*Machine, error)
 	// Owns reports whether a machine of this inventory could have a node name, now or later.
 	Owns(node string) bool
-	// StatusOf says whether a Node's machine still exists. idHint is the ID that its kubelet claims, and may be empty.
+	// StatusOf says whether a Node's machine still exists.
 	StatusOf(ctx context.Context, node, idHint string) Status
 }
 

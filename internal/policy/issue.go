@@ -18,9 +18,20 @@ type Evidence struct {
 	Keys    []HeldKey
 	// Nodes has the Nodes under any of the machine's names.
 	Nodes []NodeReadiness
-	// NodesKnown is false if the server has never reached the Kubernetes API.
-	NodesKnown bool
+	View  View
 }
+
+// A View says how far the server's knowledge of the Nodes can be relied on.
+type View int
+
+const (
+	// Stale means that a Node may have turned Ready, or a waiver ended, unseen.
+	Stale View = iota
+	// Current means that the Kubernetes API has confirmed it since the request arrived.
+	Current
+	// NoCluster means that the server has never reached the Kubernetes API, as when a control plane boots from nothing.
+	NoCluster
+)
 
 // A HeldKey is the key of a genuine node certificate, which the caller has shown that it holds.
 type HeldKey struct {
@@ -83,6 +94,11 @@ func (p *Policy) checkSource(m *machine.Machine, sources []netip.Addr) error {
 	if p.SourceAddress == IgnoreSource || slices.ContainsFunc(sources, func(a netip.Addr) bool { return slices.Contains(m.Primary, a) }) {
 		return nil
 	}
+	if len(sources) == 1 && slices.Contains(m.Secondary, sources[0]) {
+		refused := refusal.New(refusal.SourceMismatch, "the request came from %s, which is a secondary address of %s, as a Pod's is", sources[0], m.ID)
+		refused.Advice = "Connect from " + strings.Join(addrStrings(m.Primary), " or ") + ". A current agent does so by itself, if it can reach the instance metadata service."
+		return refused
+	}
 	return refusal.New(refusal.SourceMismatch, "the request came from %s, which is no primary address of %s",
 		cmp.Or(strings.Join(addrStrings(sources), " or "), "loopback"), m.ID)
 }
@@ -101,7 +117,7 @@ func (p *Policy) checkKey(m *machine.Machine, evidence *Evidence, facts *Facts) 
 			return KeyServing, nil
 		}
 	}
-	if !evidence.NodesKnown {
+	if evidence.View == NoCluster {
 		return KeySkipped, nil
 	}
 	// A Node that was created, and turned Ready, before this machine first started is the last holder's.
@@ -109,9 +125,11 @@ func (p *Policy) checkKey(m *machine.Machine, evidence *Evidence, facts *Facts) 
 		return !n.ReadySince.IsZero() && (!n.Created.Before(m.FirstStart) || !n.ReadySince.Before(m.FirstStart))
 	})
 	switch {
-	case i < 0:
+	case i < 0 && evidence.View == Current:
 		return KeyNotNeeded, nil
-	case facts.Orders.waived(names, facts.Now):
+	case i < 0:
+		return "", refusal.New(refusal.ClusterUnavailable, "the server cannot see whether %s is a Ready node, and the request is not signed with a node's key", m.ID)
+	case evidence.View == Current && facts.Orders.waived(names, facts.Now):
 		return KeyWaived, nil
 	}
 	return "", refusal.New(refusal.KeyProofRequired,

@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -58,7 +59,7 @@ func newScene() *scene {
 			Tags: map[string]string{"kubernetes.io/cluster/prod": "owned"}, Primary: addrs("10.0.0.1", "2001:db8::1"), Secondary: addrs("10.0.0.2"),
 		},
 		facts:    policy.Facts{Now: now},
-		evidence: policy.Evidence{Sources: addrs("10.0.0.1"), NodesKnown: true},
+		evidence: policy.Evidence{Sources: addrs("10.0.0.1"), View: policy.Current},
 	}
 	s.NodeDomains = []machine.Domain{"corp.example"}
 	s.NameTag = membership.NameTag{Key: "Name", Pattern: parse[membership.Pattern]("[a-z0-9.-]+")}
@@ -219,7 +220,7 @@ func TestKeyProof(t *testing.T) {
 		"a Node that is not Ready":          {node(policy.NodeReadiness{Created: after}), policy.KeyNotNeeded},
 		"the Node of the name's last owner": {node(policy.NodeReadiness{Created: before, ReadySince: before}), policy.KeyNotNeeded},
 		"that Node, taken over":             {node(policy.NodeReadiness{Created: before, ReadySince: after}), refused},
-		"no API ever":                       {func(s *scene) { s.evidence.Nodes, s.evidence.NodesKnown = nil, false }, policy.KeySkipped},
+		"no API ever":                       {func(s *scene) { s.evidence.Nodes, s.evidence.View = nil, policy.NoCluster }, policy.KeySkipped},
 		"its client key":                    {holds(policy.HeldKey{Node: "ip-10-0-0-1", Client: true}), policy.KeyClient},
 		"another node's client key":         {holds(policy.HeldKey{Node: "ip-10-0-0-9", Client: true, DNSNames: []string{id}}), refused},
 		"its serving key":                   {holds(policy.HeldKey{Node: "old-name", DNSNames: []string{id}}), policy.KeyServing},
@@ -240,6 +241,36 @@ func TestKeyProof(t *testing.T) {
 			expect.Equal(t, refusal.ReasonOf(err) == refusal.KeyProofRequired, tc.want == refused)
 		})
 	}
+}
+
+func TestOnAStaleViewOnlyAKeyProofWillDo(t *testing.T) {
+	after := newScene().instance.Launched.Add(time.Minute)
+	ready := []policy.NodeReadiness{{Name: id, Created: after, ReadySince: after}}
+	for scenario, tc := range map[string]struct {
+		evidence policy.Evidence
+		want     refusal.Reason
+	}{
+		"no Node":                  {policy.Evidence{}, refusal.ClusterUnavailable},
+		"a Node that is not Ready": {policy.Evidence{Nodes: []policy.NodeReadiness{{Name: id, Created: after}}}, refusal.ClusterUnavailable},
+		"a Ready Node":             {policy.Evidence{Nodes: ready}, refusal.KeyProofRequired},
+		"a key":                    {policy.Evidence{Nodes: ready, Keys: []policy.HeldKey{{DNSNames: []string{id}}}}, ""},
+	} {
+		t.Run(scenario, func(t *testing.T) {
+			s := newScene()
+			tc.evidence.Sources, s.facts.Orders.Allowed = s.evidence.Sources, []policy.Order{{Node: id, Until: s.facts.Now.Add(time.Hour)}}
+			s.evidence = tc.evidence
+			_, err := s.issue("")
+			expect.Equal(t, refusal.ReasonOf(err), tc.want)
+		})
+	}
+}
+
+func TestASecondaryAddressIsRefusedWithAdviceThatKeepsTheCheck(t *testing.T) {
+	s := newScene()
+	s.evidence.Sources = s.member().Secondary[:1]
+	_, err := s.issue("")
+	expect.Error(t, err, "SOURCE_ADDRESS_MISMATCH", "a secondary address", "Connect from 10.0.0.1")
+	expect.Equal(t, strings.Contains(err.Error(), "ignore"), false)
 }
 
 type realNodes map[string]string

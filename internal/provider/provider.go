@@ -19,8 +19,10 @@ type Provider interface {
 	Verifier
 	// OpenKey returns a signer for a key that the provider's key service holds, once it has signed with it.
 	OpenKey(ctx context.Context, reference string) (crypto.Signer, error)
-	// CheckAccess returns why the server cannot use the provider, if it cannot.
-	CheckAccess(ctx context.Context) error
+	// CheckInventory looks a machine up as a request would, and returns why that failed, if it did.
+	CheckInventory(ctx context.Context) error
+	// CheckVerifier does the same for a proof. It also returns the provider's time if it learned that, even with an error.
+	CheckVerifier(ctx context.Context) (time.Time, error)
 	// Region says where the provider looks for machines.
 	Region() string
 }
@@ -28,8 +30,14 @@ type Provider interface {
 // A Verifier checks the identity proof that an agent sends. Its errors are refusals.
 type Verifier interface {
 	// Screen makes the checks that cost nothing. A stranger may be calling, so it tells nothing of the config.
+	// It may also return a SignFor, if the proof says that the caller can sign again.
 	Screen(proof *pb.IdentityProof, now time.Time) (Claim, error)
 }
+
+// A SignFor is no refusal. It names the host for which the caller should sign its proof again.
+type SignFor string
+
+func (s SignFor) Error() string { return "the proof should be signed for " + string(s) }
 
 // A Claim is a screened proof. Calling it asks the provider who signed the proof
 // for this cluster and this CSR, and refuses anyone who does not have a node's credentials.

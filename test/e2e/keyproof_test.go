@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -71,7 +72,11 @@ func TestKeyProof(t *testing.T) {
 		c.Await("the Node to be saved", func() error { return c.Try("cat", server.StateDir+"/cluster-cache.json").Has(lab.NodeName) })
 		c.APIServer.Kill()
 		server.Stop()
-		c.StartServer(0)
+		server = c.LaunchServer(0)
+		c.Await("it to say why it is not ready", func() error {
+			_, err := c.Fetch(server.HTTP + "/readyz")
+			return lab.Result{Stdout: fmt.Sprint(err)}.Has("503", "the cluster's state cannot be read", "connection refused")
+		})
 		refusedUnderEachName()
 		c.Must(os.Remove(storeEntry))
 		c.Must(c.Agent("bootstrap").Succeeds("installed a certificate"))

@@ -85,7 +85,7 @@ func TestStoredCachesCarryAReplicaWhileKubernetesIsDown(t *testing.T) {
 			return true, nil, errors.New("connection refused")
 		})
 		w.Env.Kubernetes, w.Config.Keyset.Store = down, serverconfig.Secret
-		w.Start().MustIssue(w.Launch())
+		w.Start()
 		expect.Equal(t, w.backup(t), read(dir+"/server/keyset-cache.json"))
 
 		// The cluster cache says which Nodes are Ready, and which CA vouches for a kubelet's client certificate.

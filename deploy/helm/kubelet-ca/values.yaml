@@ -25,7 +25,7 @@ hostPaths:
 ports:
   grpc: 8447
   http: 8448
-  # Each server calls the API server on its own host, so it needs no kube-proxy.
+  # Each server calls the API server on its own host, so it needs no kube-proxy. If that fails, it moves to another.
   # 0 goes through the kubernetes Service instead.
   apiServer: 6443
 

@@ -50,6 +50,8 @@ type replicaReport struct {
 	Revision uint64   `json:"revision"`
 	CanSign  []string `json:"canSign"`
 	Problems []string `json:"problems"`
+	// CanIssue is absent if the server is too old to say.
+	CanIssue *bool `json:"canIssue,omitempty"`
 }
 
 type orderReport struct {
@@ -109,7 +111,7 @@ func statusOf(s *pb.GetStatusResponse) (*statusReport, error) {
 	for _, replica := range s.GetReplicas() {
 		r.Replicas = append(r.Replicas, replicaReport{
 			Name: replica.GetName(), Address: replica.GetAddress(), Version: replica.GetVersion(), Revision: replica.GetRevision(),
-			CanSign: listOf(replica.GetUsableCaIds()), Problems: listOf(replica.GetProblems()),
+			CanSign: listOf(replica.GetUsableCaIds()), Problems: listOf(replica.GetProblems()), CanIssue: replica.CanIssue,
 		})
 	}
 	if o := s.GetReissue(); o != nil {
@@ -148,10 +150,14 @@ func (r *statusReport) Print(page *term.Page) {
 		page.Row(mark, ca.ID, ca.State, ca.Subject, text.When(ca.NotAfter, now), ca.Key, strings.Join(ca.CrossSignedBy, ","))
 	}
 	page.Linef("")
-	page.Row("REPLICA", "ADDRESS", "VERSION", "REVISION", "CAN SIGN", "PROBLEMS")
+	page.Row("REPLICA", "ADDRESS", "VERSION", "REVISION", "CAN SIGN", "CAN ISSUE", "PROBLEMS")
 	for _, replica := range r.Replicas {
+		canIssue := "unknown"
+		if replica.CanIssue != nil {
+			canIssue = map[bool]string{true: "yes", false: "no"}[*replica.CanIssue]
+		}
 		page.Row(replica.Name, replica.Address, replica.Version, strconv.FormatUint(replica.Revision, 10),
-			cmp.Or(strings.Join(replica.CanSign, ","), "none"), cmp.Or(strings.Join(replica.Problems, "; "), "none"))
+			cmp.Or(strings.Join(replica.CanSign, ","), "none"), canIssue, cmp.Or(strings.Join(replica.Problems, "; "), "none"))
 	}
 	page.Linef("")
 	for _, order := range r.Allowed {

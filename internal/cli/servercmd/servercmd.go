@@ -2,9 +2,10 @@
 package servercmd
 
 import (
+	"context"
+	"os"
 	"runtime"
-
-	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
+	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/klog/v2"
@@ -12,23 +13,29 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/cli/term"
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/config/settings"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/awsconf"
 	"github.com/kubeletca/kubelet-ca/server"
 )
 
 // New returns the command.
-func New() *cobra.Command {
+func New() *cobra.Command { return WithClock(time.Now) }
+
+// WithClock is New for the tests that move a server's clock.
+func WithClock(now func() time.Time) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "kubelet-ca-server --cluster-name NAME --node-role ARN...",
 		Short: "Issue kubelet serving certificates to the cluster's EC2 instances",
 		Args:  cobra.NoArgs,
-		RunE:  run,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return run(cmd, now) },
 	}
 	settings.AddFlags(cmd.Flags(), serverconfig.Default())
 	return cmd
 }
 
-func run(cmd *cobra.Command, _ []string) error {
+func run(cmd *cobra.Command, now func() time.Time) error {
+	// Each step of stopping has a deadline. This also covers their sum, and a call into the kernel that never returns.
+	context.AfterFunc(cmd.Context(), func() { time.AfterFunc(server.DrainTime, func() { os.Exit(1) }) })
 	config, err := settings.Load(cmd.Flags(), serverconfig.Default(), "")
 	if err != nil {
 		return term.Usage(err)
@@ -36,7 +43,9 @@ func run(cmd *cobra.Command, _ []string) error {
 	if err := config.Validate(); err != nil {
 		return term.Usage(err)
 	}
-	env := serverconfig.Environment{Log: config.Log.Logger(cmd.ErrOrStderr()), Stdout: cmd.OutOrStdout(), InCluster: true}
+	log := term.DaemonLog(cmd)
+	defer log.Close()
+	env := serverconfig.Environment{Log: config.Log.Logger(log), LogLinesDropped: log.Dropped, Stdout: cmd.OutOrStdout(), InCluster: true, Now: now}
 	klog.SetSlogLogger(env.Log)
 	sdk, err := awsconf.Load(cmd.Context())
 	if err != nil {

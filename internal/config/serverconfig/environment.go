@@ -20,7 +20,9 @@ type ProviderOpener func(context.Context, *Config, provider.Observer) (provider.
 type Environment struct {
 	OpenProvider ProviderOpener
 	Log          *slog.Logger
-	Stdout       io.Writer
+	// LogLinesDropped may be nil.
+	LogLinesDropped func() uint64
+	Stdout          io.Writer
 	// InCluster lets the server use its pod's service account. The demo must not, wherever it runs.
 	InCluster bool
 

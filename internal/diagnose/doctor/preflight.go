@@ -92,7 +92,7 @@ type trial struct {
 }
 
 func (t trial) run(ctx context.Context, node *fleet.Node, row *preflightNode) error {
-	member, err := t.inventory.ByNodeName(ctx, node.Name)
+	member, err := t.inventory.ByNodeName(ctx, node.Name, node.InstanceID)
 	if err != nil {
 		return err
 	}

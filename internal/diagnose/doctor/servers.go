@@ -28,7 +28,8 @@ func (e *exam) checkReplicas(ctx context.Context, c *check) error {
 		return nil
 	}
 	keysetOf := func(r replica.Status) string { return fmt.Sprintf("revision %d of %s", r.Revision, r.ActiveCA) }
-	if e.differing(keysetOf) != "" {
+	// A replica that has just started has yet to try everything.
+	if e.differing(keysetOf) != "" || slices.ContainsFunc(e.replicas, func(r replica.Status) bool { return !r.Issues() }) {
 		time.Sleep(catchUp)
 		if again, err := (replica.Leases{Client: e.Client, Namespace: e.Namespace}).Live(ctx, time.Now()); err == nil && len(again) > 0 {
 			e.replicas = again
@@ -42,7 +43,9 @@ func (e *exam) checkReplicas(ctx context.Context, c *check) error {
 		c.add(fail, "give all the same config and release, or let their rollout finish", "they disagree on the policy: %s", who)
 	}
 	for i := range e.replicas {
-		if r := &e.replicas[i]; len(r.Problems) > 0 {
+		if r := &e.replicas[i]; r.CanIssue != nil && !*r.CanIssue {
+			c.add(fail, "see its log, and docs/runbooks.md", "%s cannot issue: %s", r.Name, strings.Join(r.AllProblems(), "; "))
+		} else if len(r.Problems) > 0 {
 			c.add(fail, "see its log, and docs/runbooks.md", "%s: %s", r.Name, strings.Join(r.Problems, "; "))
 		}
 	}

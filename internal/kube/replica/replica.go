@@ -39,6 +39,8 @@ type Status struct {
 	ActiveCA        string    `json:"activeCA"`
 	ActiveCAExpires time.Time `json:"activeCAExpires,omitzero"`
 	UsableCAs       []string  `json:"usableCAs"`
+	// CanIssue is its answer to "could you issue now?". It is nil in the report of an older release.
+	CanIssue *bool `json:"canIssue,omitempty"`
 	// Problems keep it from issuing, or from following the keyset.
 	Problems []string `json:"problems,omitempty"`
 	// AWSChecked is false until it has tried its access to AWS.
@@ -136,10 +138,21 @@ func age(lease *coordinationv1.Lease, now time.Time) time.Duration {
 	return now.Sub(lease.Spec.RenewTime.Time)
 }
 
+// Issues reports whether the replica could issue when it reported.
+func (s *Status) Issues() bool {
+	if s.CanIssue == nil {
+		return s.AWSChecked && len(s.AllProblems()) == 0
+	}
+	return *s.CanIssue
+}
+
 // AllProblems returns Problems, and any with AWS.
 func (s *Status) AllProblems() []string {
-	if s.AWSProblem == "" {
-		return s.Problems
+	switch {
+	case s.AWSProblem != "":
+		return append(slices.Clone(s.Problems), s.AWSProblem)
+	case !s.AWSChecked && s.CanIssue != nil:
+		return append(slices.Clone(s.Problems), "it has not tried AWS yet")
 	}
-	return append(slices.Clone(s.Problems), s.AWSProblem)
+	return s.Problems
 }

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
-	"github.com/aws/aws-sdk-go-v2/service/sts"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
@@ -18,7 +17,6 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/awsconf"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/instances"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/kmskey"
-	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsverify"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
@@ -76,14 +74,24 @@ func (p *awsProvider) OpenKey(ctx context.Context, arn string) (crypto.Signer, e
 	return kmskey.Open(ctx, p.sdk, arn)
 }
 
-func (p *awsProvider) CheckAccess(ctx context.Context) error {
-	if _, err := p.ec2.Find(ctx, membership.ByID("i-00000000000000000")); err != nil {
+func (p *awsProvider) CheckInventory(ctx context.Context) error {
+	if err := p.ec2.Check(ctx); err != nil && !busy(err) {
 		return fmt.Errorf("cannot call ec2:DescribeInstances: %w", cmp.Or(errors.Unwrap(err), err))
 	}
-	if _, err := sts.NewFromConfig(p.sdk).GetCallerIdentity(ctx, nil); err != nil {
-		return fmt.Errorf("cannot reach STS: %w", err)
-	}
 	return nil
+}
+
+func (p *awsProvider) CheckVerifier(ctx context.Context) (time.Time, error) {
+	now, err := p.sts.Check(ctx, p.sdk.Credentials)
+	if err != nil && !busy(err) {
+		return now, fmt.Errorf("cannot reach STS at %s: %w", p.sts.Host(), cmp.Or(errors.Unwrap(err), err))
+	}
+	return now, nil
+}
+
+// busy tells a service that works, and is at its quota, from one that does not. No other replica would do better.
+func busy(err error) bool {
+	return awsconf.Throttled(err) || refusal.ReasonOf(err) == refusal.Overloaded
 }
 
 func (p *awsProvider) Region() string { return p.sdk.Region }

@@ -38,18 +38,28 @@ func (i inventory) ByCaller(ctx context.Context, caller machine.Caller) (*machin
 	return i.rules.MemberFor(session, found)
 }
 
-func (i inventory) ByNodeName(ctx context.Context, node string) (*machine.Machine, error) {
-	found, err := i.ec2.Find(ctx, i.rules.Queries(node)...)
+func (i inventory) ByNodeName(ctx context.Context, node, idHint string) (*machine.Machine, error) {
+	found, err := i.ec2.Find(ctx, i.queries(node, idHint)...)
 	if err != nil {
 		return nil, err
 	}
 	return i.rules.MemberNamed(node, found)
 }
 
+func (i inventory) queries(node, idHint string) []membership.Query {
+	queries := i.rules.Queries(node)
+	for n := range queries {
+		if queries[n].ID == "" && membership.IsInstanceID(idHint) {
+			queries[n].ID = idHint
+		}
+	}
+	return queries
+}
+
 func (i inventory) Owns(node string) bool { return len(i.rules.Queries(node)) > 0 }
 
 func (i inventory) StatusOf(ctx context.Context, node, idHint string) machine.Status {
-	queries := i.rules.Queries(node)
+	queries := i.queries(node, idHint)
 	if idHint != "" {
 		queries = append(queries, membership.ByID(idHint))
 	}

@@ -21,14 +21,30 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
 // A refusal's list of blockers travels in the trailers, and a dry run's in the message.
 const maxReply = 32 << 20
 
 func dial(target string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
-	return grpc.NewClient(target, append(options, grpc.WithMaxHeaderListSize(maxReply), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)))...)
+	return grpc.NewClient(target, append(options, grpc.WithUnaryInterceptor(withDeadline),
+		grpc.WithMaxHeaderListSize(maxReply), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)))...)
+}
+
+// statusTimeout is short, since `ca status` is what an operator runs when a server hangs.
+const statusTimeout = time.Minute
+
+func withDeadline(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	timeout := rpc.AdminTimeout
+	if method == pb.AdminService_GetStatus_FullMethodName {
+		timeout = statusTimeout
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	return invoke(ctx, method, request, reply, conn, options...)
 }
 
 // Socket connects to the admin socket.

@@ -51,6 +51,13 @@ type Behavior struct {
 
 	// PageSize makes EC2 page early, even without MaxResults.
 	PageSize int
+	// PageFirst makes EC2 cut its pages from all instances, and filter each page, so that some are empty.
+	PageFirst bool
+	// DisruptedZone makes EC2 fail each call that names no instance IDs, or names one in that zone.
+	DisruptedZone string
+
+	// Only, if set, limits Fault to the calls that come through one Endpoint.
+	Only *Endpoint
 }
 
 // Quota returns AWS's default request quota for STS or EC2. Other services
@@ -126,11 +133,11 @@ func (g *gate) admit(ctx context.Context, conn connection, now func() time.Time)
 	g.stats.Connections = len(g.seen)
 	g.mu.Unlock()
 
-	b, changed := g.decide(now)
+	b, changed := g.decide(conn, now)
 	for b.Fault == Hang {
 		select {
 		case <-changed:
-			b, changed = g.decide(now)
+			b, changed = g.decide(conn, now)
 		case <-ctx.Done():
 			return b, ctx.Err()
 		}
@@ -145,11 +152,11 @@ func (g *gate) admit(ctx context.Context, conn connection, now func() time.Time)
 	return b, nil
 }
 
-func (g *gate) decide(now func() time.Time) (Behavior, <-chan struct{}) {
+func (g *gate) decide(conn connection, now func() time.Time) (Behavior, <-chan struct{}) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	b := g.behavior
-	if b.FaultShare > 0 && g.dice.Float64() >= b.FaultShare {
+	if (b.Only != nil && b.Only != conn.endpoint) || (b.FaultShare > 0 && g.dice.Float64() >= b.FaultShare) {
 		b.Fault = Healthy
 	}
 	// The clock is read under the lock: times out of order would mint tokens.

@@ -45,17 +45,17 @@ func (c *Cloud) serveEC2(call *call, caller *identity) (response, *apiError) {
 	if refusal != nil {
 		return response{}, refusal
 	}
-	if call.pageSize > 0 && (q.limit == 0 || call.pageSize < q.limit) {
-		q.limit = call.pageSize
+	if size := call.behavior.PageSize; size > 0 && (q.limit == 0 || size < q.limit) {
+		q.limit = size
 	}
-	page, more, refusal := c.fleet.describe(q, c.now())
+	page, last, refusal := c.fleet.describe(q, call.behavior, c.now())
 	if refusal != nil {
 		return response{}, refusal
 	}
 	var nextToken string
-	if more {
+	if last != "" {
 		// A position, not an offset, so changes between pages skip and repeat nothing.
-		nextToken = base64.StdEncoding.EncodeToString([]byte(pageTokenPrefix + page[len(page)-1].ID))
+		nextToken = base64.StdEncoding.EncodeToString([]byte(pageTokenPrefix + last))
 	}
 	return c.renderInstances(call.requestID, page, nextToken), nil
 }
@@ -106,32 +106,43 @@ func listParam(params url.Values, name string) []string {
 	}
 }
 
-// describe returns one page of matching instances, in ID order.
-func (f *fleet) describe(q describeQuery, now time.Time) (page []*record, more bool, refusal *apiError) {
+// describe returns one page of matching instances, in ID order. If there is more, last is the ID that the page ends at.
+func (f *fleet) describe(q describeQuery, b Behavior, now time.Time) (page []*record, last string, refusal *apiError) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	visible := func(id string) bool {
 		r, ok := f.byID[id]
 		return ok && !now.Before(r.VisibleAt)
 	}
+	disrupted := func(id string) bool { return visible(id) && f.byID[id].Zone == b.DisruptedZone }
+	if b.DisruptedZone != "" && (len(q.ids) == 0 || slices.ContainsFunc(q.ids, disrupted)) {
+		return nil, "", commonError(EC2, unavailable, "The service is unavailable. Please try again shortly.")
+	}
 	if missing := slices.DeleteFunc(slices.Clone(q.ids), visible); len(missing) > 0 {
-		return nil, false, unknownInstances(missing)
+		return nil, "", unknownInstances(missing)
 	}
 	ids := f.candidates(q)
+	if b.PageFirst && len(q.ids) == 0 {
+		ids = f.sortedIDs()
+	}
 	start, found := slices.BinarySearch(ids, q.after)
 	if found {
 		start++
 	}
+	counted := 0
 	for _, id := range ids[start:] {
-		if !visible(id) || !matchesAll(q.filters, f.byID[id]) {
+		matches := visible(id) && matchesAll(q.filters, f.byID[id])
+		if !matches && !b.PageFirst {
 			continue
 		}
-		if q.limit > 0 && len(page) == q.limit {
-			return page, true, nil
+		if q.limit > 0 && counted == q.limit {
+			return page, last, nil
 		}
-		page = append(page, f.byID[id])
+		if counted, last = counted+1, id; matches {
+			page = append(page, f.byID[id])
+		}
 	}
-	return page, false, nil
+	return page, "", nil
 }
 
 // candidates returns, sorted, every ID that might match, from an index if one applies.

@@ -145,7 +145,7 @@ func BenchmarkDescribe200Of50000(b *testing.B) {
 	}
 	for b.Loop() {
 		q, _ := parseDescribe(params)
-		page, _, _ := f.fleet.describe(q, f.now())
+		page, _, _ := f.fleet.describe(q, Behavior{}, f.now())
 		equal(b, "matches", len(page), 200)
 		f.renderInstances("", page, "")
 	}

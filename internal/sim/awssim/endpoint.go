@@ -111,7 +111,7 @@ func (e *Endpoint) listen(handler http.Handler) (string, error) {
 		Handler:           handler,
 		ReadHeaderTimeout: time.Minute,
 		ConnContext: func(ctx context.Context, _ net.Conn) context.Context {
-			return context.WithValue(ctx, serialKey{}, e.cloud.connections.Add(1))
+			return context.WithValue(ctx, connectionKey{}, connection{serial: e.cloud.connections.Add(1), endpoint: e})
 		},
 	}
 	e.servers = append(e.servers, server)
@@ -119,16 +119,18 @@ func (e *Endpoint) listen(handler http.Handler) (string, error) {
 	return "http://" + listener.Addr().String(), nil
 }
 
-type serialKey struct{}
+type connectionKey struct{}
 
 // connection identifies a client connection. Ports get reused, so the address
 // alone would undercount; but under another's http.Server it is all there is.
 type connection struct {
-	serial uint64
-	remote string
+	serial   uint64
+	remote   string
+	endpoint *Endpoint
 }
 
 func connectionOf(r *http.Request) connection {
-	serial, _ := r.Context().Value(serialKey{}).(uint64)
-	return connection{serial, r.RemoteAddr}
+	conn, _ := r.Context().Value(connectionKey{}).(connection)
+	conn.remote = r.RemoteAddr
+	return conn
 }

@@ -83,7 +83,7 @@ func FuzzParseInstances(f *testing.F) {
 				}
 			}
 		}
-		page, _, _ := c.fleet.describe(describeQuery{}, time.Now())
+		page, _, _ := c.fleet.describe(describeQuery{}, Behavior{}, time.Now())
 		equal(t, "distinct instances", len(page), len(instances))
 		c.renderInstances("", page, "")
 	})

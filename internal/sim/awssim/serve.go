@@ -22,7 +22,7 @@ type call struct {
 	body        []byte
 	service     Service
 	requestID   string
-	pageSize    int
+	behavior    Behavior
 	replyHeader http.Header
 }
 
@@ -45,7 +45,7 @@ func (c *Cloud) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		reset(w) // just returning would send an empty 200
 		return
 	}
-	call.pageSize = behavior.PageSize
+	call.behavior = behavior
 
 	var reply response
 	switch behavior.Fault {

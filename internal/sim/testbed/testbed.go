@@ -15,11 +15,10 @@ import (
 
 	sdk "github.com/aws/aws-sdk-go-v2/aws"
 
-	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
-
 	"github.com/kubeletca/kubelet-ca/client"
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/provider"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
 	"github.com/kubeletca/kubelet-ca/internal/rpc/adminconn"
 	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
@@ -41,8 +40,10 @@ type Bed struct {
 	// Log has all that the server logged, at every level.
 	Log expect.Buffer
 
-	offset   atomic.Int64
-	launched atomic.Uint32
+	offset atomic.Int64
+	// ChecksClock lets the server compare its clock with the simulator's. Advance then makes it wrong.
+	ChecksClock bool
+	launched    atomic.Uint32
 }
 
 // New returns a bed in us-west-2, with no server yet.
@@ -63,12 +64,27 @@ func InRegion(t testing.TB, region string) *Bed {
 	b.ServerAWS = b.AWS.Config(b.AWS.ServerCredentials())
 	b.Env = serverconfig.Environment{
 		OpenProvider: func(ctx context.Context, c *serverconfig.Config, observe provider.Observer) (provider.Provider, error) {
-			return aws.Opener(b.ServerAWS)(ctx, c, observe) // late, since a test may change ServerAWS
+			opened, err := aws.Opener(b.ServerAWS)(ctx, c, observe) // late, since a test may change ServerAWS
+			return timeless{opened, b}, err
 		},
 		Now: b.Now,
 		Log: slog.New(slog.NewTextHandler(&b.Log, &slog.HandlerOptions{Level: slog.LevelDebug})),
 	}
 	return b
+}
+
+// timeless keeps the simulator's time from the server, so that Advance can stand for time passing.
+type timeless struct {
+	provider.Provider
+	bed *Bed
+}
+
+func (p timeless) CheckVerifier(ctx context.Context) (time.Time, error) {
+	now, err := p.Provider.CheckVerifier(ctx)
+	if !p.bed.ChecksClock {
+		now = time.Time{}
+	}
+	return now, err
 }
 
 // Now is the server's clock.

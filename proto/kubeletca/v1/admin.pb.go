@@ -746,13 +746,15 @@ func (x *CA) GetNotAfter() *timestamppb.Timestamp {
 }
 
 type Replica struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Address       string                 `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
-	Version       string                 `protobuf:"bytes,3,opt,name=version,proto3" json:"version,omitempty"`
-	Revision      uint64                 `protobuf:"varint,4,opt,name=revision,proto3" json:"revision,omitempty"`
-	UsableCaIds   []string               `protobuf:"bytes,5,rep,name=usable_ca_ids,json=usableCaIds,proto3" json:"usable_ca_ids,omitempty"`
-	Problems      []string               `protobuf:"bytes,6,rep,name=problems,proto3" json:"problems,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Name        string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Address     string                 `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
+	Version     string                 `protobuf:"bytes,3,opt,name=version,proto3" json:"version,omitempty"`
+	Revision    uint64                 `protobuf:"varint,4,opt,name=revision,proto3" json:"revision,omitempty"`
+	UsableCaIds []string               `protobuf:"bytes,5,rep,name=usable_ca_ids,json=usableCaIds,proto3" json:"usable_ca_ids,omitempty"`
+	Problems    []string               `protobuf:"bytes,6,rep,name=problems,proto3" json:"problems,omitempty"`
+	// Whether it could issue a certificate now. An older server does not say.
+	CanIssue      *bool `protobuf:"varint,7,opt,name=can_issue,json=canIssue,proto3,oneof" json:"can_issue,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -827,6 +829,13 @@ func (x *Replica) GetProblems() []string {
 		return x.Problems
 	}
 	return nil
+}
+
+func (x *Replica) GetCanIssue() bool {
+	if x != nil && x.CanIssue != nil {
+		return *x.CanIssue
+	}
+	return false
 }
 
 type NodeOrder struct {
@@ -2112,14 +2121,17 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x03key\x18\x04 \x01(\tR\x03key\x12&\n" +
 	"\x0fcross_signed_by\x18\x05 \x03(\tR\rcrossSignedBy\x12D\n" +
 	"\x10state_changed_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x0estateChangedAt\x127\n" +
-	"\tnot_after\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\xad\x01\n" +
+	"\tnot_after\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\xdd\x01\n" +
 	"\aReplica\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x18\n" +
 	"\aversion\x18\x03 \x01(\tR\aversion\x12\x1a\n" +
 	"\brevision\x18\x04 \x01(\x04R\brevision\x12\"\n" +
 	"\rusable_ca_ids\x18\x05 \x03(\tR\vusableCaIds\x12\x1a\n" +
-	"\bproblems\x18\x06 \x03(\tR\bproblems\"a\n" +
+	"\bproblems\x18\x06 \x03(\tR\bproblems\x12 \n" +
+	"\tcan_issue\x18\a \x01(\bH\x00R\bcanIssue\x88\x01\x01B\f\n" +
+	"\n" +
+	"_can_issue\"a\n" +
 	"\tNodeOrder\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x0e\n" +
 	"\x02by\x18\x02 \x01(\tR\x02by\x120\n" +
@@ -2350,6 +2362,7 @@ func file_kubeletca_v1_admin_proto_init() {
 		return
 	}
 	file_kubeletca_v1_node_proto_init()
+	file_kubeletca_v1_admin_proto_msgTypes[7].OneofWrappers = []any{}
 	file_kubeletca_v1_admin_proto_msgTypes[10].OneofWrappers = []any{
 		(*StageCARequest_Generate)(nil),
 		(*StageCARequest_Imported)(nil),

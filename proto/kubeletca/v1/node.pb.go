@@ -201,7 +201,9 @@ type IdentityProof struct {
 	SignedAt     *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=signed_at,json=signedAt,proto3" json:"signed_at,omitempty"`
 	SessionToken string                 `protobuf:"bytes,5,opt,name=session_token,json=sessionToken,proto3" json:"session_token,omitempty"`
 	// 32 bytes.
-	Signature     []byte `protobuf:"bytes,6,opt,name=signature,proto3" json:"signature,omitempty"`
+	Signature []byte `protobuf:"bytes,6,opt,name=signature,proto3" json:"signature,omitempty"`
+	// The caller understands IssueResponse.sign_for_sts_host.
+	CanSignAgain  bool `protobuf:"varint,7,opt,name=can_sign_again,json=canSignAgain,proto3" json:"can_sign_again,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -278,6 +280,13 @@ func (x *IdentityProof) GetSignature() []byte {
 	return nil
 }
 
+func (x *IdentityProof) GetCanSignAgain() bool {
+	if x != nil {
+		return x.CanSignAgain
+	}
+	return false
+}
+
 // KeyProof shows that the caller holds the key of a certificate.
 type KeyProof struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -335,10 +344,14 @@ func (x *KeyProof) GetSignature() []byte {
 type IssueResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// DER, leaf first. Serve all of it.
-	Chain         [][]byte     `protobuf:"bytes,1,rep,name=chain,proto3" json:"chain,omitempty"`
-	TrustBundle   *TrustBundle `protobuf:"bytes,2,opt,name=trust_bundle,json=trustBundle,proto3" json:"trust_bundle,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Chain       [][]byte     `protobuf:"bytes,1,rep,name=chain,proto3" json:"chain,omitempty"`
+	TrustBundle *TrustBundle `protobuf:"bytes,2,opt,name=trust_bundle,json=trustBundle,proto3" json:"trust_bundle,omitempty"`
+	// Set in place of all else, and only if the proof has can_sign_again, by a
+	// server that uses STS's FIPS or dual-stack endpoint. Sign for this host, and
+	// call again without can_sign_again.
+	SignForStsHost string `protobuf:"bytes,3,opt,name=sign_for_sts_host,json=signForStsHost,proto3" json:"sign_for_sts_host,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *IssueResponse) Reset() {
@@ -383,6 +396,13 @@ func (x *IssueResponse) GetTrustBundle() *TrustBundle {
 		return x.TrustBundle
 	}
 	return nil
+}
+
+func (x *IssueResponse) GetSignForStsHost() string {
+	if x != nil {
+		return x.SignForStsHost
+	}
+	return ""
 }
 
 type TrustBundle struct {
@@ -757,20 +777,22 @@ const file_kubeletca_v1_node_proto_rawDesc = "" +
 	"\x03csr\x18\x01 \x01(\fR\x03csr\x127\n" +
 	"\bidentity\x18\x02 \x01(\v2\x1b.kubeletca.v1.IdentityProofR\bidentity\x125\n" +
 	"\n" +
-	"key_proofs\x18\x03 \x03(\v2\x16.kubeletca.v1.KeyProofR\tkeyProofs\"\xec\x01\n" +
+	"key_proofs\x18\x03 \x03(\v2\x16.kubeletca.v1.KeyProofR\tkeyProofs\"\x92\x02\n" +
 	"\rIdentityProof\x12\x19\n" +
 	"\bsts_host\x18\x01 \x01(\tR\astsHost\x12\"\n" +
 	"\raccess_key_id\x18\x02 \x01(\tR\vaccessKeyId\x12\x16\n" +
 	"\x06region\x18\x03 \x01(\tR\x06region\x127\n" +
 	"\tsigned_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\bsignedAt\x12(\n" +
 	"\rsession_token\x18\x05 \x01(\tB\x03\x80\x01\x01R\fsessionToken\x12!\n" +
-	"\tsignature\x18\x06 \x01(\fB\x03\x80\x01\x01R\tsignature\"C\n" +
+	"\tsignature\x18\x06 \x01(\fB\x03\x80\x01\x01R\tsignature\x12$\n" +
+	"\x0ecan_sign_again\x18\a \x01(\bR\fcanSignAgain\"C\n" +
 	"\bKeyProof\x12\x14\n" +
 	"\x05chain\x18\x01 \x03(\fR\x05chain\x12!\n" +
-	"\tsignature\x18\x02 \x01(\fB\x03\x80\x01\x01R\tsignature\"c\n" +
+	"\tsignature\x18\x02 \x01(\fB\x03\x80\x01\x01R\tsignature\"\x8e\x01\n" +
 	"\rIssueResponse\x12\x14\n" +
 	"\x05chain\x18\x01 \x03(\fR\x05chain\x12<\n" +
-	"\ftrust_bundle\x18\x02 \x01(\v2\x19.kubeletca.v1.TrustBundleR\vtrustBundle\"l\n" +
+	"\ftrust_bundle\x18\x02 \x01(\v2\x19.kubeletca.v1.TrustBundleR\vtrustBundle\x12)\n" +
+	"\x11sign_for_sts_host\x18\x03 \x01(\tR\x0esignForStsHost\"l\n" +
 	"\vTrustBundle\x12\"\n" +
 	"\fcertificates\x18\x01 \x03(\fR\fcertificates\x129\n" +
 	"\n" +

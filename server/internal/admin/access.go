@@ -50,6 +50,8 @@ func (s *Service) Intercept(ctx context.Context, request any, info *grpc.UnarySe
 	if !strings.HasPrefix(info.FullMethod, "/"+pb.AdminService_ServiceDesc.ServiceName+"/") {
 		return handler(ctx, request)
 	}
+	ctx, cancel := context.WithTimeout(ctx, rpc.AdminTimeout)
+	defer cancel()
 	record := audit.Begin(audit.Admin)
 	err := s.authorize(ctx, verbFor(info.FullMethod), record)
 	var response any

@@ -5,6 +5,8 @@ import (
 	"net"
 	"os"
 	"syscall"
+
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 )
 
 // peerUser names the caller for the audit log, if it is root or the server's own user.
@@ -26,7 +28,7 @@ func peerUser(conn net.Conn) (user string, allowed bool) {
 	user = fmt.Sprintf("unix:uid=%d", peer.Uid)
 	// The login user survives sudo. It cannot be read across PID namespaces.
 	const unset = "4294967295"
-	if login, err := os.ReadFile(fmt.Sprintf("/proc/%d/loginuid", peer.Pid)); err == nil && string(login) != unset {
+	if login, err := bounded.ReadFile(fmt.Sprintf("/proc/%d/loginuid", peer.Pid), bounded.Small); err == nil && string(login) != unset {
 		user += ",loginuid=" + string(login)
 	}
 	return user, peer.Uid == 0 || int(peer.Uid) == os.Geteuid()

@@ -3,7 +3,6 @@ package audit
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -11,20 +10,24 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 )
 
 // A Log is safe for concurrent use. Records that arrive during one fsync share the next.
 type Log struct {
-	path, replica string
-	copyTo        io.Writer
-	now           func() time.Time
-	failing       atomic.Bool
+	replica string
+	copyTo  io.Writer
+	now     func() time.Time
+	failure atomic.Pointer[error]
 
 	mu   sync.Mutex
 	next *batch
 
-	flushing sync.Mutex // guards file, and each batch's outcome
-	file     *os.File
+	// flushing guards each batch's outcome, and is held for no longer than bounded.Timeout.
+	flushing sync.Mutex
+	// file is used only through bounded.Do, which lets nobody near it while a call is stuck.
+	file *file
 }
 
 type batch struct {
@@ -33,19 +36,22 @@ type batch struct {
 	err     error
 }
 
-// Open opens or creates the log. Each record also goes to copyTo, which may be io.Discard.
+// Open opens or creates the log. Each record also goes to copyTo, which must not block, and may be io.Discard.
 func Open(path, replica string, copyTo io.Writer, now func() time.Time) (*Log, error) {
-	l := &Log{path: path, replica: replica, copyTo: copyTo, now: now}
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return nil, fmt.Errorf("the audit log: %w", err)
-	}
-	if _, err := l.reopen(); err != nil {
+	l := &Log{file: &file{path: path}, replica: replica, copyTo: copyTo, now: now}
+	if err := bounded.Do(path, func() error {
+		if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+			return err
+		}
+		_, err := l.file.reopen()
+		return err
+	}); err != nil {
 		return nil, fmt.Errorf("the audit log: %w", err)
 	}
 	return l, nil
 }
 
-// Write returns nil only once the record is on disk.
+// Write returns nil only once the record is on disk. If it gives up on a silent disk, the record may still land.
 func (l *Log) Write(r Record) error {
 	r.FormatVersion, r.Time, r.Replica = formatVersion, l.now().UTC(), l.replica
 	line, err := json.Marshal(r)
@@ -66,80 +72,39 @@ func (l *Log) Write(r Record) error {
 		l.mu.Lock()
 		l.next = nil
 		l.mu.Unlock()
-		b.err, b.flushed = l.flush(b.lines), true
-		l.failing.Store(b.err != nil)
+		b.err, b.flushed = bounded.Do(l.file.path, func() error { return l.file.append(b.lines) }), true
+		if l.failure.Store(&b.err); b.err == nil {
+			_, _ = l.copyTo.Write(b.lines) // the file is the record, and a copy that is lost stops nothing
+		}
 	}
 	return b.err
 }
 
-func (l *Log) flush(lines []byte) error {
-	size, err := l.reopen()
-	if err != nil {
-		return err
+// Failure returns why the last write or Check failed, if it did.
+func (l *Log) Failure() error {
+	if err := l.failure.Load(); err != nil {
+		return *err
 	}
-	out := lines
-	// A crash may have torn the last line. Never join a record to it.
-	if last := []byte{'\n'}; size > 0 {
-		if _, err := l.file.ReadAt(last, size-1); err == nil && last[0] != '\n' {
-			out = append([]byte{'\n'}, lines...)
-		}
-	}
-	if _, err = l.file.Write(out); err == nil {
-		err = l.file.Sync()
-	}
-	if err != nil {
-		// These records are refused, so take back any part of them that fitted.
-		if info, statErr := l.file.Stat(); statErr == nil && info.Size() > size {
-			_ = l.file.Truncate(size)
-		}
-		return err
-	}
-	_, err = l.copyTo.Write(lines)
-	return err
+	return nil
 }
 
-// reopen follows a rotation, so none needs a signal. It returns the file's size.
-func (l *Log) reopen() (int64, error) {
-	if l.file != nil {
-		open, openErr := l.file.Stat()
-		named, namedErr := os.Stat(l.path)
-		if errors.Join(openErr, namedErr) == nil && os.SameFile(open, named) {
-			return open.Size(), nil
-		}
-		_ = l.file.Close() // all that it holds has been synced
-		l.file = nil
-	}
-	file, err := os.OpenFile(l.path, os.O_RDWR|os.O_APPEND|os.O_CREATE, 0o600)
-	if err != nil {
-		return 0, err
-	}
-	l.file = file
-	// A new file survives a power cut only once its directory is synced.
-	dir, err := os.Open(filepath.Dir(l.path))
-	if err != nil {
-		return 0, err
-	}
-	if err := errors.Join(dir.Sync(), dir.Close()); err != nil {
-		return 0, err
-	}
-	return file.Seek(0, io.SeekEnd)
-}
-
-// Check returns nil if the log can be written. After a failure it finds out by
-// trying, since a replica that is not ready gets no requests to try with.
+// Check tries the disk, since a replica may get no request to try it with. After a failure it also writes a record.
 func (l *Log) Check() error {
-	if !l.failing.Load() {
-		return nil
+	l.flushing.Lock()
+	err := bounded.Do(l.file.path, l.file.try)
+	if err != nil {
+		l.failure.Store(&err)
 	}
-	return l.Write(Record{Event: Resumed})
+	l.flushing.Unlock()
+	if err == nil && l.Failure() != nil {
+		return l.Write(Record{Event: Resumed})
+	}
+	return err
 }
 
 // Close closes the file.
 func (l *Log) Close() error {
 	l.flushing.Lock()
 	defer l.flushing.Unlock()
-	if l.file == nil {
-		return nil
-	}
-	return l.file.Close()
+	return bounded.Do(l.file.path, l.file.close)
 }

@@ -24,6 +24,8 @@ type API struct {
 	Guessed bool
 	// leaf is the API server's certificate, from the last verified connection.
 	leaf atomic.Pointer[x509.Certificate]
+	// route is nil for a stand-in.
+	route *route
 }
 
 // Connect reads a kubeconfig or else, if inCluster, the pod's service account. With neither it returns nil. It calls nothing.
@@ -42,11 +44,14 @@ func Connect(kubeconfig string, inCluster bool) (*API, error) {
 		return nil, err
 	}
 	api := &API{Host: config.Host, Guessed: kubeconfig == "" && os.Getenv("KUBERNETES_SERVICE_HOST") == ""}
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return leafKeeper{next, api} })
-	if api.Client, err = kubernetes.NewForConfig(kube.Tune(config)); err != nil {
+	if api.route, err = newRoute(kube.Tune(config), &api.leaf); err != nil {
 		return nil, err
 	}
-	api.Dynamic, err = dynamic.NewForConfig(config)
+	client := &http.Client{Transport: api.route}
+	if api.Client, err = kubernetes.NewForConfigAndClient(config, client); err != nil {
+		return nil, err
+	}
+	api.Dynamic, err = dynamic.NewForConfigAndClient(config, client)
 	return api, err
 }
 
@@ -61,19 +66,6 @@ func inClusterConfig() (*rest.Config, error) {
 	return &rest.Config{
 		Host: "https://" + net.JoinHostPort("127.0.0.1", port), BearerTokenFile: account + "token",
 		// kubeadm leaves loopback out of the API server's certificate.
-		TLSClientConfig: rest.TLSClientConfig{CAFile: account + "ca.crt", ServerName: "kubernetes.default.svc"},
+		TLSClientConfig: rest.TLSClientConfig{CAFile: account + "ca.crt", ServerName: apiServerName},
 	}, nil
-}
-
-type leafKeeper struct {
-	next http.RoundTripper
-	api  *API
-}
-
-func (k leafKeeper) RoundTrip(request *http.Request) (*http.Response, error) {
-	response, err := k.next.RoundTrip(request)
-	if err == nil && response.TLS != nil && len(response.TLS.PeerCertificates) > 0 {
-		k.api.leaf.Store(response.TLS.PeerCertificates[0])
-	}
-	return response, err
 }

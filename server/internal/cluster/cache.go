@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"io/fs"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
@@ -18,7 +18,7 @@ import (
 
 const cacheVersion = 1
 
-// saved is the last known state. Without it, a restart while the API is down would switch the key proof off.
+// saved is the last known state. With it, a server that restarts while the API is down can still check key proofs.
 type saved struct {
 	FormatVersion int                    `json:"formatVersion"`
 	ReadyNodes    []policy.NodeReadiness `json:"readyNodes"`
@@ -26,13 +26,15 @@ type saved struct {
 	ServiceCIDRs  []netip.Prefix         `json:"serviceCIDRs"`
 	APIServerDNS  []string               `json:"apiServerNames"`
 	APIServerIPs  []netip.Addr           `json:"apiServerAddresses"`
+	APIServers    []string               `json:"apiServers,omitempty"`
 }
 
 func (v *View) restore() {
-	data, err := os.ReadFile(v.CacheFile)
+	data, err := bounded.ReadFile(v.CacheFile, bounded.Large)
 	if errors.Is(err, fs.ErrNotExist) {
 		return
 	}
+	v.reached.Store(true) // even if the file is damaged
 	var s saved
 	if err == nil {
 		err = json.Unmarshal(data, &s)
@@ -40,7 +42,7 @@ func (v *View) restore() {
 	if err == nil && s.FormatVersion != cacheVersion {
 		err = fmt.Errorf("it has format version %d", s.FormatVersion)
 	}
-	f := &facts{serviceCIDRs: s.ServiceCIDRs, served: policy.Names{DNS: s.APIServerDNS, IPs: s.APIServerIPs}}
+	f := &facts{apiServers: s.APIServers, serviceCIDRs: s.ServiceCIDRs, served: policy.Names{DNS: s.APIServerDNS, IPs: s.APIServerIPs}}
 	if err == nil && len(s.ClientCAs) > 0 {
 		f.clientCAs, err = rpc.ParseChain(s.ClientCAs)
 	}
@@ -62,7 +64,7 @@ func (v *View) save() error {
 	f := v.facts.Load()
 	s := saved{
 		FormatVersion: cacheVersion, ClientCAs: rpc.EncodeChain(f.clientCAs), ServiceCIDRs: f.serviceCIDRs,
-		APIServerDNS: f.served.DNS, APIServerIPs: f.served.IPs,
+		APIServerDNS: f.served.DNS, APIServerIPs: f.served.IPs, APIServers: f.apiServers,
 	}
 	for _, n := range v.Nodes() {
 		if !n.ReadySince.IsZero() {
@@ -72,7 +74,7 @@ func (v *View) save() error {
 	slices.SortFunc(s.ReadyNodes, func(a, b policy.NodeReadiness) int { return strings.Compare(a.Name, b.Name) })
 	data, err := json.Marshal(s)
 	// Most updates of a Node change nothing here, and this disk is often etcd's.
-	if old, _ := os.ReadFile(v.CacheFile); err == nil && !bytes.Equal(old, data) {
+	if old, _ := bounded.ReadFile(v.CacheFile, bounded.Large); err == nil && !bytes.Equal(old, data) {
 		err = pkiutil.WriteFile(v.CacheFile, data, 0o600)
 	}
 	if err != nil {

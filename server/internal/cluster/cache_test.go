@@ -20,8 +20,8 @@ const cacheWithNode = `{"formatVersion":1,"readyNodes":[{"name":"old","created":
 
 func wantKnown(t *testing.T, v *View, name string, want int) {
 	t.Helper()
-	if nodes, known := v.LastKnown([]string{name}); len(nodes) != want || !known {
-		t.Errorf("the view has %d Nodes named %s, and knows the cluster: %t; want %d and true", len(nodes), name, known, want)
+	if nodes := v.LastKnown([]string{name}); len(nodes) != want {
+		t.Errorf("the view has %d Nodes named %s; want %d", len(nodes), name, want)
 	}
 }
 
@@ -37,10 +37,10 @@ func TestWhatWasKnownOutlastsARestart(t *testing.T) {
 	// The second restart shows that a run with no API leaves the file alone.
 	for range 2 {
 		v := newView(failing(fakeAPI(nil), "*", errors.New("connection refused")), file)
-		expect.Error(t, v.readFacts(t.Context()), "connection refused")
-		nodes, known := v.LastKnown([]string{"a", "b"})
+		expect.Error(t, v.makeContact(t.Context()), "connection refused")
+		nodes := v.LastKnown([]string{"a", "b"})
 		expect.Equal(t, nodes, []policy.NodeReadiness{{Name: "a", Created: registered(), ReadySince: registered()}})
-		expect.OK(t, expect.True(known, "the cluster to count as known"))
+		expect.OK(t, expect.True(!v.BeforeTheCluster(), "the cluster to count as known"))
 		expect.OK(t, expect.True(len(v.ClientCAs()) == 1 && v.ClientCAs()[0].Equal(clientCA.Cert), "the client CA"))
 		facts := v.Facts(policy.Orders{}, time.Now())
 		expect.Equal(t, fmt.Sprint(facts.APIServer.Strings(), facts.ServiceCIDRs), "[api.example 10.0.0.100] [10.96.0.1/32]")
@@ -70,8 +70,13 @@ func TestADamagedOrNewerCacheIsIgnored(t *testing.T) {
 		"with a bad field":  `{"formatVersion":1,"readyNodes":7}`,
 		"with a damaged CA": `{"formatVersion":1,"clientCAs":["AAAA"]}`,
 	} {
-		if _, known := newView(fakeAPI(nil), testpki.Write(t, cacheFile(t), content)).LastKnown(nil); known {
+		v := newView(failing(fakeAPI(nil), "*", errors.New("connection refused")), testpki.Write(t, cacheFile(t), content))
+		_ = v.makeContact(t.Context())
+		if v.remembered != nil || len(v.ClientCAs()) > 0 {
 			t.Errorf("a cache that is %s was believed", what)
+		}
+		if v.BeforeTheCluster() {
+			t.Errorf("a cache that is %s switched the key proof off", what)
 		}
 	}
 }

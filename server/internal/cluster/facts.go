@@ -2,13 +2,12 @@ package cluster
 
 import (
 	"context"
-	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"net/netip"
-	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -18,19 +17,12 @@ import (
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
-// contactTimeout is under settleTimeout, so that the first request after a start learns of a silent API.
-const contactTimeout = 2500 * time.Millisecond
-
 // facts change seldom. A value is never changed once it is stored.
 type facts struct {
 	clientCAs      []*x509.Certificate
 	serviceCIDRs   []netip.Prefix
 	served, onDisk policy.Names // of the API server's certificate
-}
-
-type contact struct {
-	err                  error
-	unreachable, shutOut bool
+	apiServers     []string     // as HOST:PORT
 }
 
 func (v *View) update(change func(*facts)) {
@@ -61,34 +53,35 @@ func (v *View) readAPIServerCert() error {
 }
 
 func (v *View) readFacts(ctx context.Context) error {
-	contactCtx, cancel := context.WithTimeout(ctx, contactTimeout)
-	defer cancel()
-	_, err := v.API.Client.CoreV1().Nodes().List(contactCtx, metav1.ListOptions{Limit: 1})
-	outcome := contact{shutOut: shutOut(err)}
-	// One that sheds load is up.
-	outcome.unreachable = err != nil && !outcome.shutOut && !apierrors.IsTooManyRequests(err)
-	if err == nil {
-		err = errors.Join(v.readClientCAs(ctx), v.readServiceCIDRs(ctx))
-	}
+	err := errors.Join(v.readClientCAs(ctx), v.readServiceCIDRs(ctx))
 	if leaf := v.API.leaf.Load(); leaf != nil {
 		v.update(func(f *facts) { f.served = policy.NamesOf(leaf) })
 	}
-	outcome.err = err
-	v.contact.Store(&outcome)
-	if err == nil {
-		v.contacted.Store(true)
+	if v.factsErr.Store(&err); err == nil {
+		v.factsRead.Store(true)
 	}
 	return err
 }
 
-// shutOut reports whether the API is there for others but not for us: a fault
-// in the set-up. An API server whose certificate has expired is down for all.
-func shutOut(err error) bool {
-	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok && invalid.Reason == x509.Expired {
-		return false
+// readAPIServers finds where to turn if the configured API server fails. The server can issue without that.
+func (v *View) readAPIServers(ctx context.Context) error {
+	slice, err := v.API.Client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return nil
+	} else if err != nil {
+		return err
 	}
-	_, unverified := errors.AsType[*tls.CertificateVerificationError](err)
-	return unverified || apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err)
+	var addresses []string
+	for _, endpoint := range slice.Endpoints {
+		if len(endpoint.Addresses) > 0 && len(slice.Ports) > 0 && slice.Ports[0].Port != nil {
+			addresses = append(addresses, net.JoinHostPort(endpoint.Addresses[0], fmt.Sprint(*slice.Ports[0].Port)))
+		}
+	}
+	// The last API server to stop takes itself off the list.
+	if len(addresses) > 0 {
+		v.update(func(f *facts) { f.apiServers = addresses })
+	}
+	return nil
 }
 
 func (v *View) readClientCAs(ctx context.Context) error {

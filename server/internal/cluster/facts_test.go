@@ -23,7 +23,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
-// A view that has settled lets requests through, with no key proof if it knows of no Node.
+// A view that is before the cluster lets requests through with no key proof.
 func TestOnlyAnAPIThatIsDownForAllSettlesAViewThatKnowsNothing(t *testing.T) {
 	unverified := func(cause error) error { return &tls.CertificateVerificationError{Err: cause} }
 	for what, tc := range map[string]struct {
@@ -45,8 +45,8 @@ func TestOnlyAnAPIThatIsDownForAllSettlesAViewThatKnowsNothing(t *testing.T) {
 		}
 		v := newView(api, cacheFile(t))
 		expect.Error(t, v.Settled(), "not been listed")
-		_ = v.readFacts(t.Context())
-		if err := v.Settled(); (err == nil) != tc.settles {
+		_ = v.makeContact(t.Context())
+		if err := v.Settled(); (err == nil) != tc.settles || v.BeforeTheCluster() != tc.settles {
 			t.Errorf("with an API that %s, Settled() = %v; want it to settle: %t", what, err, tc.settles)
 		}
 	}

@@ -44,7 +44,7 @@ func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSig
 		return c.observe(request, grant, err, n), nil
 	}
 	if err == nil {
-		err = c.issue(ctx, request, grant, record)
+		err = c.issue(ctx, request, grant, record, n)
 	}
 	switch {
 	case err == nil, apierrors.IsNotFound(err):
@@ -99,14 +99,13 @@ func (c *Controller) observe(request *certsv1.CertificateSigningRequest, grant p
 
 // issue writes the certificate, then approves. The other way round,
 // kube-controller-manager would race to sign it with the cluster CA for a year.
-func (c *Controller) issue(ctx context.Context, request *certsv1.CertificateSigningRequest, grant policy.Grant, record *audit.Record) error {
+func (c *Controller) issue(ctx context.Context, request *certsv1.CertificateSigningRequest, grant policy.Grant, record *audit.Record, n *note) error {
 	requests := c.Client.CertificatesV1().CertificateSigningRequests()
 	if len(request.Status.Certificate) == 0 {
-		issued, err := c.Pipeline.Sign(grant, record)
-		if err != nil {
+		var err error
+		if request.Status.Certificate, err = c.signOnce(ctx, grant, record, n); err != nil {
 			return err
 		}
-		request.Status.Certificate = pkiutil.EncodeCertificates(issued.Chain...)
 		if request, err = requests.UpdateStatus(ctx, request, metav1.UpdateOptions{}); err != nil {
 			return writeFailed(err)
 		}
@@ -119,6 +118,22 @@ func (c *Controller) issue(ctx context.Context, request *certsv1.CertificateSign
 	addCondition(request, certsv1.CertificateApproved, kube.ApprovedReason, "kubelet-ca checked the requester and every name, and signed it")
 	_, err := requests.UpdateApproval(ctx, request.Name, request, metav1.UpdateOptions{})
 	return writeFailed(err)
+}
+
+// signOnce reuses the certificate of a write that failed, for as long as it is what would be signed now.
+func (c *Controller) signOnce(ctx context.Context, grant policy.Grant, record *audit.Record, n *note) ([]byte, error) {
+	keys, _, err := c.Pipeline.Facts(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if n.signed == nil || keys.Active().Outdated(n.signed[0], c.Now()) || c.checkWritten(ctx, pkiutil.EncodeCertificates(n.signed...), grant) != nil {
+		issued, err := c.Pipeline.Sign(grant, record)
+		if err != nil {
+			return nil, err
+		}
+		n.signed = issued.Chain
+	}
+	return pkiutil.EncodeCertificates(n.signed...), nil
 }
 
 // checkWritten lets a server that crashed between its two writes finish, and approves nobody else's certificate.

@@ -3,6 +3,7 @@ package csr
 
 import (
 	"context"
+	"crypto/x509"
 	"log/slog"
 	"sync"
 	"time"
@@ -67,6 +68,8 @@ type note struct {
 	answered bool
 	// told is the last outcome that was logged or made an Event.
 	told string
+	// signed is the chain that was signed for it, which may not have been written yet.
+	signed []*x509.Certificate
 }
 
 // Run answers requests until ctx ends.

@@ -44,7 +44,7 @@ func (c *Controller) decide(ctx context.Context, request *certsv1.CertificateSig
 		return policy.Grant{}, err
 	}
 	record.Node = checked.NodeName()
-	member, err := c.Inventory.ByNodeName(ctx, checked.NodeName())
+	member, err := c.machineOf(ctx, checked.NodeName())
 	if err != nil {
 		return policy.Grant{}, err
 	}
@@ -52,12 +52,17 @@ func (c *Controller) decide(ctx context.Context, request *certsv1.CertificateSig
 	return c.Policy.GrantKubelet(member, checked, facts)
 }
 
+func (c *Controller) machineOf(ctx context.Context, name string) (*machine.Machine, error) {
+	node, _ := c.Nodes.Node(name)
+	return c.Inventory.ByNodeName(ctx, name, node.InstanceID)
+}
+
 func (c *Controller) decideVirtual(ctx context.Context, virtual *policy.VirtualKubelet, request *certsv1.CertificateSigningRequest,
 	facts *policy.Facts, record *audit.Record,
 ) (policy.Grant, error) {
 	nodes := realNodes{c.Nodes, c.Inventory}
-	if !nodes.Synced() {
-		return policy.Grant{}, refusal.New(refusal.ClusterUnavailable, "the server has not listed the cluster's Nodes yet")
+	if err := c.Nodes.Confirm(ctx); err != nil {
+		return policy.Grant{}, refusal.New(refusal.ClusterUnavailable, "the server cannot see the cluster's Nodes").Because(err)
 	}
 	checked, err := policy.CheckVirtualRequest(virtual, apiRequestOf(request), nodes)
 	if err != nil {
@@ -78,7 +83,7 @@ func (c *Controller) decideVirtual(ctx context.Context, virtual *policy.VirtualK
 		// A Node that cannot be seen might be the control plane's.
 		node, known := nodes.Node(live.Spec.NodeName)
 		pod.OnControlPlane = !known || node.ControlPlane
-		host, err := c.Inventory.ByNodeName(ctx, live.Spec.NodeName)
+		host, err := c.machineOf(ctx, live.Spec.NodeName)
 		if err != nil {
 			return policy.Grant{}, err
 		}

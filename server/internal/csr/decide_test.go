@@ -32,7 +32,7 @@ func (w world) Facts(context.Context) (*keyset.Snapshot, *policy.Facts, error) {
 
 func (world) Owns(node string) bool { return strings.HasPrefix(node, "node-") }
 
-func (world) ByNodeName(_ context.Context, node string) (*machine.Machine, error) {
+func (world) ByNodeName(_ context.Context, node, _ string) (*machine.Machine, error) {
 	if node != "node-a" {
 		return nil, refusal.New(refusal.InstanceNotVisible, "there is no %s", node)
 	}
@@ -47,7 +47,7 @@ func TestNoRequestIsDecidedWithoutTheOperatorsOrders(t *testing.T) {
 }
 
 func TestAKubeletsRequestIsDecidedByAnyInventory(t *testing.T) {
-	c := &Controller{Pipeline: world{}, Inventory: world{}, Policy: &policy.Policy{Lifetime: time.Hour}}
+	c := &Controller{Pipeline: world{}, Inventory: world{}, Nodes: testpki.Must(cluster.NewView(cluster.Options{})), Policy: &policy.Policy{Lifetime: time.Hour}}
 	for what, tc := range map[string]struct {
 		user, node, ip string
 		want           refusal.Reason

@@ -69,12 +69,25 @@ func (p *Pipeline) Issue(ctx context.Context, source netip.Addr, call *pb.IssueR
 	if err != nil {
 		return Issued{}, err
 	}
-	grant, keyCheck, err := p.policy.GrantAgent(m, request, p.evidence(source, call, m, keys), facts)
+	grant, keyCheck, err := p.decide(ctx, m, request, p.evidence(source, call, m, keys), facts)
 	if err != nil {
 		return Issued{}, err
 	}
 	record.Node, record.KeyCheck = grant.Node(), keyCheck
 	return p.signer.Sign(grant, record)
+}
+
+// decide asks the Kubernetes API only if the answer depends on it, so that a node with a key proof is served while the API is down.
+func (p *Pipeline) decide(ctx context.Context, m *machine.Machine, r policy.Request, e *policy.Evidence, facts *policy.Facts) (policy.Grant, policy.KeyCheck, error) {
+	grant, keyCheck, err := p.policy.GrantAgent(m, r, e, facts)
+	if reason := refusal.ReasonOf(err); reason != refusal.ClusterUnavailable && reason != refusal.KeyProofRequired {
+		return grant, keyCheck, err
+	}
+	if cause := p.view.Confirm(ctx); cause != nil {
+		return policy.Grant{}, "", refusal.From(err).Because(cause)
+	}
+	e.Nodes, e.View = p.view.LastKnown(m.NodeNames()), policy.Current
+	return p.policy.GrantAgent(m, r, e, facts)
 }
 
 // Facts returns what policy needs to know, once the server knows it.
@@ -110,7 +123,9 @@ func (p *Pipeline) evidence(source netip.Addr, call *pb.IssueRequest, m *machine
 	if source.IsLoopback() && p.policy.SourceAddress != policy.IgnoreSource {
 		e.Sources = p.hostAddresses()
 	}
-	e.Nodes, e.NodesKnown = p.view.LastKnown(m.NodeNames())
+	if e.Nodes = p.view.LastKnown(m.NodeNames()); p.view.BeforeTheCluster() {
+		e.View = policy.NoCluster
+	}
 	anchors := identity.Anchors{CAs: keys.CAs, ClientCAs: p.view.ClientCAs()}
 	for _, keyProof := range call.GetKeyProofs() {
 		if chain, err := proof.VerifyKey(keyProof, proof.ForIssue, p.policy.Cluster, call.GetCsr()); err == nil {

@@ -43,6 +43,6 @@ func TestASourceThatIsHeldBackCostsNoCallToSTS(t *testing.T) {
 }
 
 func TestThereAreNoFactsWithoutTheOperatorsOrders(t *testing.T) {
-	_, _, err := (&Pipeline{signer: NewSigner(&keyset.Keeper{}, nil)}).Facts(t.Context())
+	_, _, err := (&Pipeline{signer: NewSigner(&keyset.Keeper{}, nil, nil)}).Facts(t.Context())
 	expect.Error(t, err, "no keyset yet")
 }

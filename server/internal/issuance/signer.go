@@ -14,13 +14,14 @@ import (
 
 // A Signer turns a grant into a certificate. It returns none that is not in the audit log.
 type Signer struct {
-	keeper   *keyset.Keeper
-	recorder *Recorder
+	keeper       *keyset.Keeper
+	recorder     *Recorder
+	clockProblem func() error
 }
 
-// NewSigner returns a Signer.
-func NewSigner(keeper *keyset.Keeper, recorder *Recorder) *Signer {
-	return &Signer{keeper: keeper, recorder: recorder}
+// NewSigner returns a Signer. clockProblem says why the keeper's clock is known to be wrong, if it is.
+func NewSigner(keeper *keyset.Keeper, recorder *Recorder, clockProblem func() error) *Signer {
+	return &Signer{keeper: keeper, recorder: recorder, clockProblem: clockProblem}
 }
 
 // Issued is a certificate that is in the audit log.
@@ -37,6 +38,10 @@ func (s *Signer) Sign(grant policy.Grant, record *audit.Record) (Issued, error) 
 	if err != nil {
 		return Issued{}, err
 	}
+	// A kubelet would keep a certificate that is not yet valid, and never ask again.
+	if err := s.clockProblem(); err != nil {
+		return Issued{}, refusal.New(refusal.ClockSkew, "the server's clock is wrong").Because(err)
+	}
 	leaf, err := s.SignWith(keys, keys.Active(), grant, record)
 	if err != nil {
 		return Issued{}, err
@@ -46,6 +51,9 @@ func (s *Signer) Sign(grant policy.Grant, record *audit.Record) (Issued, error) 
 
 // SignWith is the only place where a leaf is signed.
 func (s *Signer) SignWith(keys *keyset.Snapshot, ca *keyset.CA, grant policy.Grant, record *audit.Record) (*x509.Certificate, error) {
+	if err := s.recorder.audit.Failure(); err != nil {
+		return nil, AuditFailed(err) // the certificate would only be thrown away
+	}
 	now := s.keeper.Now()
 	key, err := keys.Signer(ca, now)
 	if err != nil {

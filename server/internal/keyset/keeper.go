@@ -7,13 +7,13 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
 )
@@ -45,16 +45,16 @@ type Keeper struct {
 
 	mu      sync.Mutex // orders loads and saves, so that an old load never follows a newer save
 	applied []byte
-	cached  []byte
 	seeded  bool
+	// uncached keeps a failure that lasts from being logged each second.
+	uncached bool
 }
 
 // Open reads the cache, then the store. It fails only if there is no keyset and waiting will not bring one.
 func (k *Keeper) Open(ctx context.Context) error {
-	data, cacheErr := os.ReadFile(k.CacheFile)
+	data, cacheErr := bounded.ReadFile(k.CacheFile, bounded.Large)
 	k.seeded = !errors.Is(cacheErr, fs.ErrNotExist)
 	if cacheErr == nil {
-		k.cached = data
 		cacheErr = k.apply(ctx, data, k.CacheFile)
 	}
 	if k.seeded && cacheErr != nil {
@@ -96,6 +96,7 @@ func (k *Keeper) Refresh(ctx context.Context) (*Snapshot, Version, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	version, err := k.load(ctx)
+	k.keepCache()
 	if s := k.Current(); s != nil && len(s.problems) > 0 {
 		// A key's file may have arrived, or KMS may be back.
 		if retried := newSnapshot(ctx, s.Keyset, s, k.Keys, k.Now()); len(retried.problems) < len(s.problems) {
@@ -162,14 +163,22 @@ func (k *Keeper) apply(ctx context.Context, data []byte, from string) error {
 		k.publish(newSnapshot(ctx, next, old, k.Keys, k.Now()))
 		k.Log.Info("using the keyset", "from", from, "revision", next.Revision, "activeCA", next.Active().ID)
 	}
-	if !bytes.Equal(data, k.cached) {
-		if err := writePrivate(k.CacheFile, data); err != nil {
-			k.Log.Error("cannot cache the keyset", "error", err)
-		} else {
-			k.cached = data
-		}
-	}
 	return nil
+}
+
+// keepCache compares with the file each time, since someone may have deleted or damaged it.
+func (k *Keeper) keepCache() {
+	if k.applied == nil {
+		return
+	}
+	var err error
+	if cached, _ := bounded.ReadFile(k.CacheFile, bounded.Large); !bytes.Equal(cached, k.applied) {
+		err = writePrivate(k.CacheFile, k.applied)
+	}
+	if err != nil && !k.uncached {
+		k.Log.Error("cannot cache the keyset", "error", err)
+	}
+	k.uncached = err != nil
 }
 
 // checkSuccession refuses to follow a store that an etcd restore has put on
@@ -209,6 +218,7 @@ func (k *Keeper) Commit(ctx context.Context, next *Keyset, was Version) error {
 	if err := k.save(ctx, data, was); err != nil {
 		return err
 	}
+	defer k.keepCache()
 	return k.apply(ctx, data, k.Store.String())
 }
 

@@ -78,9 +78,10 @@ func (s *Snapshot) ActiveChain(now time.Time) []*x509.Certificate {
 }
 
 // Outdated reports whether a certificate that the server keeps for itself or an
-// add-on should be replaced: it is not this CA's, or is two thirds through its life.
+// add-on should be replaced: it is not this CA's, was signed while the clock
+// was ahead, or is two thirds through its life.
 func (c *CA) Outdated(leaf *x509.Certificate, now time.Time) bool {
-	if !pkiutil.IssuedBy(leaf, c.Cert()) {
+	if !pkiutil.IssuedBy(leaf, c.Cert()) || now.Before(leaf.NotBefore) {
 		return true
 	}
 	// One that ends with its CA cannot be bettered.

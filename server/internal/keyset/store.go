@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/internal/host/filelock"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
@@ -40,9 +41,12 @@ func (d Directory) String() string { return filepath.Join(string(d), "keyset.jso
 
 // Load implements Store.
 func (d Directory) Load(context.Context) ([]byte, Version, error) {
-	data, err := os.ReadFile(d.String())
+	data, err := bounded.ReadFile(d.String(), bounded.Large)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, "", ErrAbsent
+	}
+	if errors.Is(err, bounded.ErrNotRegular) || errors.Is(err, bounded.ErrTooLarge) {
+		return nil, "", fmt.Errorf("%w; %w", err, ErrUnreadable)
 	}
 	return data, Version(fmt.Sprintf("%x", sha256.Sum256(data))), err
 }
@@ -66,9 +70,11 @@ func (d Directory) Save(ctx context.Context, data []byte, was Version) error {
 
 // writePrivate also removes what a crashed write left, which may hold a key that has since been retired.
 func writePrivate(path string, data []byte) error {
-	leftovers, _ := filepath.Glob(filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+"*"))
-	for _, leftover := range leftovers {
-		_ = os.Remove(leftover)
-	}
-	return pkiutil.WriteFile(path, data, 0o600)
+	return bounded.Do(path, func() error {
+		leftovers, _ := filepath.Glob(filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+"*"))
+		for _, leftover := range leftovers {
+			_ = os.Remove(leftover)
+		}
+		return pkiutil.WriteFile(path, data, 0o600)
+	})
 }

@@ -19,9 +19,9 @@ type Metrics struct {
 	Issued, Refusals, AWSCalls, Shed *prometheus.CounterVec
 	Shortened                        prometheus.Counter
 	IssueSeconds                     prometheus.Histogram
-	CAExpiry, Kubelets               *prometheus.GaugeVec
+	CAExpiry, Kubelets, PartUp       *prometheus.GaugeVec
 
-	Ready, Leader, Revision, StoreUp, CSRPending, CSROldest, KubeletsOverdue prometheus.Gauge
+	CanIssue, Ready, Leader, Revision, StoreUp, CSRPending, CSROldest, KubeletsOverdue prometheus.Gauge
 }
 
 // New returns metrics in a registry of their own.
@@ -51,7 +51,9 @@ func New() *Metrics {
 		CAExpiry:        gauges("ca_expiry_timestamp_seconds", "When each trusted CA expires.", "id", "state"),
 		Kubelets:        gauges("kubelets", "Kubelets by what they served in the leader's last survey.", "verdict"),
 		KubeletsOverdue: gauge("kubelets_overdue", "Kubelets that serve a certificate of ours in the last twentieth of its life, or later."),
-		Ready:           gauge("ready", "1 if this replica can issue."),
+		Ready:           gauge("ready", "1 if /readyz passes."),
+		CanIssue:        gauge("can_issue", "1 if this replica could issue a certificate now."),
+		PartUp:          gauges("part_up", "1 for each part that issuing needs, if it works.", "part"),
 		Leader:          gauge("leader", "1 on the replica that runs the controllers."),
 		Revision:        gauge("keyset_revision", "The revision of the keyset in use."),
 		StoreUp:         gauge("keyset_store_up", "0 while this replica runs on its last good keyset."),
@@ -71,6 +73,13 @@ func New() *Metrics {
 		}
 	}
 	return m
+}
+
+// CountDropped reports the lines of a stream that were lost because nobody read them.
+func (m *Metrics) CountDropped(stream string, dropped func() uint64) {
+	m.Registry.MustRegister(prometheus.NewCounterFunc(prometheus.CounterOpts{
+		Name: "kubelet_ca_output_dropped_total", Help: "Lines of output that were lost because nobody read them.", ConstLabels: prometheus.Labels{"stream": stream},
+	}, func() float64 { return float64(dropped()) }))
 }
 
 // ObserveCall counts a call to one of the provider's services.

@@ -13,5 +13,7 @@ func TestReleasedMetrics(t *testing.T) {
 	m.Shed.WithLabelValues("idle")
 	m.CAExpiry.WithLabelValues("id", "active")
 	m.Kubelets.WithLabelValues("ok")
+	m.PartUp.WithLabelValues("signer")
+	m.CountDropped("log", func() uint64 { return 0 })
 	released.Keep(t, "server-metrics", released.Metrics(t, m.Registry))
 }

@@ -36,9 +36,12 @@ type Addons struct {
 	Signer *issuance.Signer
 	Now    func() time.Time
 	List   []serverconfig.Addon
+
+	// signed has what Sync could not write, so that it retries with the same certificate.
+	signed map[serverconfig.Addon]map[string][]byte
 }
 
-// Sync does what is due for every add-on.
+// Sync does what is due for every add-on. It is not for concurrent use.
 func (a *Addons) Sync(ctx context.Context, k *keyset.Snapshot) error {
 	var failures []error
 	for _, addon := range a.List {
@@ -76,23 +79,23 @@ func (a *Addons) syncSecret(ctx context.Context, addon serverconfig.Addon, k *ke
 	case isCurrent(secret, addon, k, a.Now()):
 		return nil
 	}
-	write := func(dryRun ...string) (err error) {
-		if absent {
-			_, err = secrets.Create(ctx, secret, metav1.CreateOptions{DryRun: dryRun})
-		} else {
-			_, err = secrets.Update(ctx, secret, metav1.UpdateOptions{DryRun: dryRun})
+	if secret.Data = a.signed[addon]; !isCurrent(secret, addon, k, a.Now()) {
+		if secret.Data, err = a.issue(addon); err != nil {
+			return err
 		}
-		return err
 	}
-	// A write that is bound to fail must not cost a signature and an audit record on every retry.
-	secret.Data = map[string][]byte{corev1.TLSCertKey: {}, corev1.TLSPrivateKeyKey: {}}
-	if err := write(metav1.DryRunAll); err != nil {
-		return err
+	if a.signed == nil {
+		a.signed = map[serverconfig.Addon]map[string][]byte{}
 	}
-	if secret.Data, err = a.issue(addon); err != nil {
-		return err
+	if a.signed[addon] = secret.Data; absent {
+		_, err = secrets.Create(ctx, secret, metav1.CreateOptions{})
+	} else {
+		_, err = secrets.Update(ctx, secret, metav1.UpdateOptions{})
 	}
-	return write()
+	if err == nil {
+		delete(a.signed, addon) // deleting the Secret must bring a new key
+	}
+	return err
 }
 
 func (a *Addons) issue(addon serverconfig.Addon) (map[string][]byte, error) {

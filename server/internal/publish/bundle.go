@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
@@ -34,9 +35,12 @@ func File(path string, k *keyset.Keyset) error {
 
 // WrittenAt returns when a file came to hold k's bundle, or zero if it does not hold it.
 func WrittenAt(path string, k *keyset.Keyset) time.Time {
-	have, readErr := os.ReadFile(path)
+	have, err := bounded.ReadFile(path, bounded.Small)
+	if err != nil || !bytes.Equal(have, pkiutil.EncodeCertificates(k.Bundle()...)) {
+		return time.Time{}
+	}
 	info, err := os.Stat(path)
-	if readErr != nil || err != nil || !bytes.Equal(have, pkiutil.EncodeCertificates(k.Bundle()...)) {
+	if err != nil {
 		return time.Time{}
 	}
 	return info.ModTime().UTC()

@@ -43,6 +43,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kubelet-
   (list $home "coordination.k8s.io" "leases" list (list "get" "list" "create" "update" "delete"))
   (list "kube-system" "" "configmaps" (list "extension-apiserver-authentication") (list "get"))
   (list "default" "" "services" (list "kubernetes") (list "get"))
+  (list "default" "discovery.k8s.io" "endpointslices" (list "kubernetes") (list "get"))
   (list "default" "" "events" list (list "create"))
 }}
 {{- range prepend (dig "bundle" "namespaces" list .Values.config) $home }}

@@ -4,6 +4,7 @@ package instances
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -48,6 +49,11 @@ type Finder struct {
 	waiting     []*question
 	dispatching bool
 	pausedUntil time.Time
+	// byID has batches that wait to be asked for by instance ID. The last goes first, and ahead of all that are waiting.
+	byID [][]*question
+	// Until filtersFailUntil, a question about an ID does not try a filter first.
+	filtersFailUntil time.Time
+	answeredAt       time.Time
 }
 
 type question struct {
@@ -99,6 +105,23 @@ func (f *Finder) Find(ctx context.Context, queries ...membership.Query) ([]membe
 	return found, nil
 }
 
+// Check returns why EC2 cannot be read, if it cannot. In a storm it takes the others' answers as its evidence.
+func (f *Finder) Check(ctx context.Context) error {
+	began := time.Now().Add(-time.Second)
+	answered := func() bool {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		return f.answeredAt.After(began)
+	}
+	if answered() {
+		return nil
+	}
+	if _, err := f.Find(ctx, membership.ByID("i-00000000000000000")); !answered() {
+		return err
+	}
+	return nil
+}
+
 func (f *Finder) enqueue(questions []*question) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -106,11 +129,16 @@ func (f *Finder) enqueue(questions []*question) bool {
 		return false
 	}
 	f.waiting = append(f.waiting, questions...)
-	if !f.dispatching && len(f.waiting) > 0 {
+	f.wake()
+	return true
+}
+
+// wake needs f.mu.
+func (f *Finder) wake() {
+	if !f.dispatching && len(f.waiting)+len(f.byID) > 0 {
 		f.dispatching = true
 		go f.dispatch()
 	}
-	return true
 }
 
 // dispatch runs while questions wait. A call serves many askers, so no one asker's context may end it.
@@ -123,62 +151,96 @@ func (f *Finder) dispatch() {
 		time.Sleep(pause)
 		time.Sleep(f.pacer.Reserve().Delay())
 
-		var batch []*question
-		batch, more = f.take()
+		var ask func(context.Context)
+		ask, more = f.take()
 		go func() {
 			defer func() { <-f.inFlight }()
-			if len(batch) > 0 {
-				f.answer(context.Background(), batch)
-			}
+			ctx, cancel := context.WithTimeout(context.Background(), allPagesTimeout)
+			defer cancel()
+			ask(ctx)
 		}()
 	}
 }
 
-// take removes the oldest question, and others that can share its call.
-func (f *Finder) take() (batch []*question, more bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	var rest []*question
-	for _, q := range f.waiting {
-		select {
-		case <-q.gone:
-			continue
-		default:
-		}
-		if len(batch) == 0 || (len(batch) < f.batch && q.Filter == batch[0].Filter) {
-			batch = append(batch, q)
-		} else {
-			rest = append(rest, q)
-		}
+func (q *question) abandoned() bool {
+	select {
+	case <-q.gone:
+		return true
+	default:
+		return false
 	}
-	f.waiting, f.dispatching = rest, len(rest) > 0
-	return batch, f.dispatching
 }
 
-func (f *Finder) answer(ctx context.Context, batch []*question) {
-	askers := make(map[string][]*question, len(batch))
-	var values []string
-	for _, q := range batch {
-		if askers[q.Value] == nil {
-			values = append(values, q.Value)
-		}
-		askers[q.Value] = append(askers[q.Value], q)
+// take returns the next call to make: a batch that is being asked again, or else the oldest question and others that can share its call.
+func (f *Finder) take() (ask func(context.Context), more bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	var batch []*question
+	for len(batch) == 0 && len(f.byID) > 0 {
+		last := len(f.byID) - 1
+		batch, f.byID = slices.DeleteFunc(f.byID[last], (*question).abandoned), f.byID[:last]
 	}
-	filter := batch[0].Filter
-	found, err := f.describe(ctx, filter, values)
+	byID := len(batch) > 0
+	f.waiting = slices.DeleteFunc(f.waiting, (*question).abandoned)
+	if !byID && len(f.waiting) > 0 {
+		avoidFilters, first := time.Now().Before(f.filtersFailUntil), f.waiting[0]
+		byID = avoidFilters && first.Conclusive()
+		f.waiting = slices.DeleteFunc(f.waiting, func(q *question) bool {
+			shares := len(batch) < f.batch && q.Filter == first.Filter
+			if shares {
+				batch = append(batch, q)
+			}
+			return shares
+		})
+	}
+	f.dispatching = len(f.waiting)+len(f.byID) > 0
+	return func(ctx context.Context) {
+		if byID {
+			f.askByID(ctx, batch)
+		} else if len(batch) > 0 {
+			f.askByFilter(ctx, batch)
+		}
+	}, f.dispatching
+}
+
+func (f *Finder) askByFilter(ctx context.Context, batch []*question) {
+	values := distinct(batch, func(q *question) string { return q.Value })
+	found, err := f.describe(ctx, filtered(batch[0].Filter, values), batch[0].Conclusive())
+	if err == nil || awsconf.Throttled(err) {
+		f.answer(batch, found, err)
+	} else {
+		f.fallBack(batch, err)
+	}
+}
+
+func distinct(batch []*question, field func(*question) string) []string {
+	values := make([]string, len(batch))
+	for i, q := range batch {
+		values[i] = field(q)
+	}
+	slices.Sort(values)
+	return slices.Compact(values)
+}
+
+// answer matches again, so that an asker gets only what it asked for, whatever EC2 sent.
+func (f *Finder) answer(batch []*question, found []membership.Instance, err error) {
+	f.mu.Lock()
 	if awsconf.Throttled(err) {
-		f.mu.Lock()
 		f.pausedUntil = time.Now().Add(throttlePause)
-		f.mu.Unlock()
+	} else if err == nil {
+		f.answeredAt = time.Now()
 	}
-	// Matching again here means that an asker gets only what it asked for, whatever EC2 sent.
+	f.mu.Unlock()
+	byValue := map[string][]membership.Instance{}
 	for i := range found {
-		for _, q := range askers[filter.ValueOf(&found[i])] {
-			q.found = append(q.found, found[i])
-		}
+		value := batch[0].Filter.ValueOf(&found[i])
+		byValue[value] = append(byValue[value], found[i])
 	}
 	for _, q := range batch {
-		q.err = err
+		// That the expected instance does not match says nothing of the others, so the filter's failure stands.
+		if q.found = byValue[q.Value]; len(q.found) > 0 || q.Conclusive() || err != nil {
+			q.err = err
+		}
 		close(q.answered)
 	}
 }

@@ -15,8 +15,8 @@ import (
 
 const (
 	callTimeout = 10 * time.Second
-	// maxPages ends a reply whose tokens never do.
-	maxPages = 250
+	// allPagesTimeout ends a reply whose tokens never do. By then its askers have left.
+	allPagesTimeout = 30 * time.Second
 )
 
 func newClient(config aws.Config) *ec2.Client {
@@ -27,16 +27,23 @@ func newClient(config aws.Config) *ec2.Client {
 	})
 }
 
-// describe reads every page of one filter. The caller has paid the pacer for the first.
-func (f *Finder) describe(ctx context.Context, filter membership.Filter, values []string) ([]membership.Instance, error) {
-	input := &ec2.DescribeInstancesInput{
-		Filters:    []types.Filter{{Name: aws.String(string(filter)), Values: values}},
-		MaxResults: aws.Int32(1000),
-	}
+var errPaged = errors.New("EC2 pages through the whole account to filter it")
+
+func filtered(filter membership.Filter, values []string) *ec2.DescribeInstancesInput {
+	return &ec2.DescribeInstancesInput{Filters: []types.Filter{{Name: aws.String(string(filter)), Values: values}}, MaxResults: aws.Int32(1000)}
+}
+
+// describe reads every page of one call, some of which may be empty. The caller has paid the pacer for the first.
+// With onePage it returns errPaged in place of reading a second, for a caller that has a cheaper way to ask.
+func (f *Finder) describe(ctx context.Context, input *ec2.DescribeInstancesInput, onePage bool) ([]membership.Instance, error) {
 	var found []membership.Instance
-	for range maxPages {
+	for {
 		page, err := f.page(ctx, input)
-		f.observe(err)
+		if _, unknown := unknownIDs(err); unknown {
+			f.observe(nil)
+		} else {
+			f.observe(err)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -48,12 +55,13 @@ func (f *Finder) describe(ctx context.Context, filter membership.Filter, values 
 		if aws.ToString(page.NextToken) == "" {
 			return found, nil
 		}
-		input.NextToken = page.NextToken
+		if input.NextToken = page.NextToken; onePage {
+			return nil, errPaged
+		}
 		if err := f.pacer.Wait(ctx); err != nil {
 			return nil, err
 		}
 	}
-	return nil, errors.New("EC2's pages do not end")
 }
 
 func (f *Finder) page(ctx context.Context, input *ec2.DescribeInstancesInput) (*ec2.DescribeInstancesOutput, error) {

@@ -97,3 +97,58 @@ func TestAForeignReplyIsNotAnEmptyOne(t *testing.T) {
 		expect.Equal(t, refusal.ReasonOf(err), refusal.EC2Unavailable)
 	}
 }
+
+func TestADisruptedZoneFailsOnlyItsOwnInstances(t *testing.T) {
+	bed := testbed.New(t)
+	bed.AWS.Set(awssim.EC2, awssim.Behavior{DisruptedZone: "us-west-2b"})
+	inv := instances.New(bed.ServerAWS, instances.Options{Rate: 100})
+	var queries []membership.Query
+	for i := range 300 {
+		queries = append(queries, membership.ByID(bed.Launch(func(in *awssim.Instance) {
+			in.Zone = map[bool]string{true: "us-west-2b"}[i == 77]
+			in.VisibleAt = map[bool]time.Time{true: time.Now().Add(time.Hour)}[i%50 == 1]
+		}).ID))
+	}
+	var asking sync.WaitGroup
+	for i, query := range queries {
+		asking.Go(func() {
+			found, err := inv.Find(t.Context(), query)
+			if (err != nil) != (i == 77) || (len(found) == 1) != (i != 77 && i%50 != 1) {
+				t.Errorf("for instance %d: %+v, %v", i, found, err)
+			}
+		})
+	}
+	asking.Wait()
+	if calls := bed.AWS.Stats(awssim.EC2).Calls; calls > 150 {
+		t.Errorf("%d calls", calls)
+	}
+	expect.OK(t, inv.Check(t.Context()))
+}
+
+// "No instance has that name" lets a rotation's gate pass, and an ID that does not match is no evidence of it.
+func TestAHintFindsOnlyAnInstanceThatMatches(t *testing.T) {
+	bed := testbed.New(t)
+	bed.AWS.Set(awssim.EC2, awssim.Behavior{DisruptedZone: "us-west-2b"})
+	node, other, inv := bed.Launch(), bed.Launch(), instances.New(bed.ServerAWS, instances.Options{})
+	for hint, finds := range map[string]bool{node.ID: true, other.ID: false, "i-0000000000000dead": false, "": false} {
+		query := membership.ByPrivateDNSName(node.PrivateDNSName)
+		query.ID = hint
+		if found, err := inv.Find(t.Context(), query); (err == nil) != finds || (len(found) == 1) != finds {
+			t.Errorf("with the hint %q: %+v, %v", hint, found, err)
+		}
+	}
+}
+
+func TestEmptyPagesAreFollowedForANameAndAvoidedForAnID(t *testing.T) {
+	bed := testbed.New(t)
+	bed.AWS.Set(awssim.EC2, awssim.Behavior{PageSize: 5, PageFirst: true})
+	var last testbed.Member
+	for range 50 {
+		last = bed.Launch()
+	}
+	for query, calls := range map[membership.Query]int{membership.ByPrivateDNSName(last.PrivateDNSName): 10, membership.ByID(last.ID): 2} {
+		before := bed.AWS.Stats(awssim.EC2).Calls
+		expect.Equal(t, len(testpki.Must(instances.New(bed.ServerAWS, instances.Options{}).Find(t.Context(), query))), 1)
+		expect.Equal(t, bed.AWS.Stats(awssim.EC2).Calls-before, calls)
+	}
+}

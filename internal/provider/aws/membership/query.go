@@ -10,7 +10,12 @@ const MaxBatch = 200
 type Query struct {
 	Filter Filter
 	Value  string
+	// ID is the instance that is expected to match, if one is. It is what to ask for when filters fail.
+	ID string
 }
+
+// Conclusive reports whether no instance but ID could match.
+func (q Query) Conclusive() bool { return q.Filter == byID }
 
 // A Filter is the name of one of DescribeInstances' filters.
 type Filter string
@@ -21,13 +26,13 @@ const (
 )
 
 // ByID finds an instance by its ID.
-func ByID(id string) Query { return Query{byID, id} }
+func ByID(id string) Query { return Query{Filter: byID, Value: id, ID: id} }
 
 // ByPrivateDNSName finds instances by name. Several may have held it, in turn or in other VPCs.
-func ByPrivateDNSName(name string) Query { return Query{byName, name} }
+func ByPrivateDNSName(name string) Query { return Query{Filter: byName, Value: name} }
 
 // ByTag finds instances by a tag.
-func ByTag(key, value string) Query { return Query{Filter("tag:" + key), value} }
+func ByTag(key, value string) Query { return Query{Filter: Filter("tag:" + key), Value: value} }
 
 // ValueOf returns what the filter compares for an instance.
 func (f Filter) ValueOf(instance *Instance) string {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
+	"github.com/aws/aws-sdk-go-v2/service/sts"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
@@ -24,6 +25,9 @@ import (
 const (
 	// Body is the body of the signed call.
 	Body = "Action=GetCallerIdentity&Version=2011-06-15"
+
+	// GlobalHost is the one endpoint that is in no region.
+	GlobalHost = "sts.amazonaws.com"
 
 	clusterHeader = "X-Kubelet-Ca-Cluster"
 	csrHeader     = "X-Kubelet-Ca-Csr-Sha256"
@@ -51,6 +55,25 @@ func (b Binding) header() http.Header {
 		clusterHeader:  {b.Cluster},
 		csrHeader:      {hex.EncodeToString(sum[:])},
 	}
+}
+
+// Endpoint returns the STS endpoint that the SDK's settings choose, and the region to sign for there.
+func Endpoint(ctx context.Context, config aws.Config) (_ url.URL, region string, _ error) {
+	options := sts.NewFromConfig(config).Options()
+	endpoint, err := options.EndpointResolverV2.ResolveEndpoint(ctx, sts.EndpointParameters{
+		Region:   &options.Region,
+		Endpoint: options.BaseEndpoint,
+		// An endpoint that is named outright stands, whatever these say.
+		UseFIPS:      aws.Bool(options.BaseEndpoint == nil && options.EndpointOptions.UseFIPSEndpoint == aws.FIPSEndpointStateEnabled),
+		UseDualStack: aws.Bool(options.BaseEndpoint == nil && options.EndpointOptions.UseDualStackEndpoint == aws.DualStackEndpointStateEnabled),
+	})
+	if err != nil {
+		return url.URL{}, "", fmt.Errorf("no STS endpoint: %w", err)
+	}
+	if endpoint.URI.Host == GlobalHost {
+		return endpoint.URI, "us-east-1", nil
+	}
+	return endpoint.URI, options.Region, nil
 }
 
 // Sign signs the GetCallerIdentity call for b, and sends nothing.

@@ -1,38 +1,59 @@
 package stsverify
 
 import (
+	"cmp"
 	"context"
 	"net/url"
 	"strings"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/sts"
+
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
 )
 
-const globalHost = "sts.amazonaws.com"
+// A route says how a proof that is signed for one host gets to STS.
+type route struct {
+	// endpoint is where the server connects. The signed host goes in the Host header.
+	endpoint url.URL
+	// signAgain is set if a caller that can should sign for the server's own endpoint instead.
+	signAgain bool
+}
 
-// allowedHosts returns the hosts that a proof may be signed for. The server believes whatever
+// routesFor returns the hosts that a proof may be signed for. The server believes whatever
 // they answer, so they are exact names: a pattern such as *.amazonaws.com includes S3 buckets.
-func allowedHosts(ctx context.Context, region string, override *url.URL, extra []string) map[string]bool {
-	hosts := map[string]bool{}
+// own is the endpoint that config chooses.
+func routesFor(ctx context.Context, config aws.Config, own url.URL, extra []string) map[string]route {
+	direct := func(host string) route { return route{endpoint: url.URL{Scheme: "https", Host: host}} }
+	routes, plain := map[string]route{}, ""
 	for _, fips := range []bool{false, true} {
 		for _, dualStack := range []bool{false, true} {
 			endpoint, err := sts.NewDefaultEndpointResolverV2().ResolveEndpoint(ctx,
-				sts.EndpointParameters{Region: aws.String(region), UseFIPS: aws.Bool(fips), UseDualStack: aws.Bool(dualStack)})
+				sts.EndpointParameters{Region: aws.String(config.Region), UseFIPS: aws.Bool(fips), UseDualStack: aws.Bool(dualStack)})
 			if err == nil { // not every partition has every variant
-				hosts[endpoint.URI.Host] = true
+				routes[endpoint.URI.Host], plain = direct(endpoint.URI.Host), cmp.Or(plain, endpoint.URI.Host)
 			}
 		}
 	}
 	// GovCloud shares the commercial domain, but not the global endpoint.
-	if hosts["sts."+region+".amazonaws.com"] && !strings.HasPrefix(region, "us-gov-") {
-		hosts[globalHost] = true
+	if plain == "sts."+config.Region+".amazonaws.com" && !strings.HasPrefix(config.Region, "us-gov-") {
+		routes[stsproof.GlobalHost] = direct(stsproof.GlobalHost)
 	}
-	if override != nil {
-		hosts[strings.TrimSuffix(override.Host, ":443")] = true
+	named := sts.NewFromConfig(config).Options().BaseEndpoint != nil
+	if !named && own.Host != plain {
+		// The server is set to use the FIPS or the dual-stack endpoint, and may be unable to reach any other.
+		for host := range routes {
+			routes[host] = route{endpoint: own, signAgain: host != own.Host}
+		}
 	}
-	for _, host := range extra {
-		hosts[strings.TrimSuffix(strings.ToLower(host), ":443")] = true
+	for _, host := range append([]string{own.Host}, extra...) {
+		host = strings.TrimSuffix(strings.ToLower(host), ":443")
+		routes[host] = direct(host)
 	}
-	return hosts
+	if named {
+		for host := range routes {
+			routes[host] = route{endpoint: own}
+		}
+	}
+	return routes
 }

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
 )
@@ -25,6 +26,8 @@ type relay struct {
 	client    *http.Client
 	url, host string
 	header    http.Header
+	// date, if set, gets the time that the reply gives.
+	date *time.Time
 }
 
 func (r relay) Do(sdk *http.Request) (*http.Response, error) {
@@ -39,6 +42,9 @@ func (r relay) Do(sdk *http.Request) (*http.Response, error) {
 			return nil, err
 		}
 		return nil, fmt.Errorf("%w: %w", errConnection, err)
+	}
+	if r.date != nil {
+		*r.date, _ = http.ParseTime(response.Header.Get("Date"))
 	}
 	body, err := io.ReadAll(io.LimitReader(response.Body, maxReply+1))
 	if err := errors.Join(err, response.Body.Close()); err != nil {

@@ -20,6 +20,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/kubeletca/kubelet-ca/internal/proof"
+	"github.com/kubeletca/kubelet-ca/internal/provider"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/awsconf"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
@@ -46,11 +47,12 @@ type Options struct {
 type Verifier struct {
 	client *sts.Client
 	http   *http.Client
-	hosts  map[string]bool
-	// override is the SDK's configured endpoint, if any. Every call goes there, whichever allowed host it is signed for.
-	override *url.URL
-	pacer    *rate.Limiter
-	observe  func(error)
+	routes map[string]route
+	// own is the endpoint that the server's settings choose, and region the region to sign for there.
+	own     url.URL
+	region  string
+	pacer   *rate.Limiter
+	observe func(error)
 }
 
 // New returns a verifier for the region of config. It calls nothing.
@@ -59,7 +61,10 @@ func New(ctx context.Context, config aws.Config, o Options) (*Verifier, error) {
 	transport.MaxIdleConns, transport.MaxIdleConnsPerHost, transport.MaxConnsPerHost = 0, maxConnections, maxConnections
 	transport.DisableCompression, transport.MaxResponseHeaderBytes = true, maxReply
 	s := &Verifier{
-		client: sts.NewFromConfig(config, func(o *sts.Options) { o.Credentials, o.Retryer = aws.AnonymousCredentials{}, aws.NopRetryer{} }),
+		client: sts.NewFromConfig(config, func(o *sts.Options) {
+			// The relay chooses the endpoint.
+			o.Credentials, o.Retryer, o.EndpointOptions = aws.AnonymousCredentials{}, aws.NopRetryer{}, sts.EndpointResolverOptions{}
+		}),
 		http: &http.Client{
 			Transport:     transport,
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
@@ -68,14 +73,20 @@ func New(ctx context.Context, config aws.Config, o Options) (*Verifier, error) {
 		observe: o.Observe,
 	}
 	if endpoint := s.client.Options().BaseEndpoint; endpoint != nil {
-		var err error
-		if s.override, err = url.Parse(*endpoint); err != nil || s.override.Host == "" {
+		if parsed, err := url.Parse(*endpoint); err != nil || parsed.Host == "" {
 			return nil, fmt.Errorf("the STS endpoint %q is not a URL", *endpoint)
 		}
 	}
-	s.hosts = allowedHosts(ctx, config.Region, s.override, o.ExtraHosts)
+	var err error
+	if s.own, s.region, err = stsproof.Endpoint(ctx, config); err != nil {
+		return nil, err
+	}
+	s.routes = routesFor(ctx, config, s.own, o.ExtraHosts)
 	return s, nil
 }
+
+// Host returns the STS host that the server's settings choose.
+func (s *Verifier) Host() string { return s.own.Host }
 
 // A Claim is a proof that passed the checks which cost nothing.
 type Claim struct{ proof *pb.IdentityProof }
@@ -88,19 +99,46 @@ func (s *Verifier) Screen(p *pb.IdentityProof, now time.Time) (Claim, error) {
 	if err := proof.CheckDate(p.GetSignedAt().AsTime(), now); err != nil {
 		return Claim{}, err
 	}
-	if !s.hosts[p.GetStsHost()] {
+	way, allowed := s.routes[p.GetStsHost()]
+	if !allowed {
 		return Claim{}, refusal.New(refusal.STSHostNotAllowed, "the server does not accept proofs for the host %s", p.GetStsHost())
+	}
+	if way.signAgain && p.GetCanSignAgain() {
+		return Claim{}, provider.SignFor(s.own.Host)
 	}
 	return Claim{p}, nil
 }
 
+// Check verifies a proof of the server's own, by the way that nodes' proofs take. It returns STS's time, if STS gave it.
+func (s *Verifier) Check(ctx context.Context, credentials aws.CredentialsProvider) (now time.Time, err error) {
+	if credentials == nil {
+		return now, errors.New("the server has no AWS credentials")
+	}
+	creds, err := credentials.Retrieve(ctx)
+	if err != nil {
+		return now, err
+	}
+	binding := stsproof.Binding{Cluster: "health-check"}
+	own, err := stsproof.Sign(ctx, creds, s.own.Host, s.region, binding, time.Now())
+	if err != nil {
+		return now, err
+	}
+	call := s.relayTo(s.own, own, binding)
+	call.date = &now
+	_, err = s.send(ctx, call)
+	return now, err
+}
+
 // Verify returns the ARN of whoever signed the claim for this binding.
 func (s *Verifier) Verify(ctx context.Context, claim Claim, binding stsproof.Binding) (string, error) {
-	target := s.override
-	if target == nil {
-		target = &url.URL{Scheme: "https", Host: claim.proof.GetStsHost()}
-	}
-	call := relay{client: s.http, url: target.Scheme + "://" + target.Host + "/", host: claim.proof.GetStsHost(), header: stsproof.Header(claim.proof, binding)}
+	return s.send(ctx, s.relayTo(s.routes[claim.proof.GetStsHost()].endpoint, claim.proof, binding))
+}
+
+func (s *Verifier) relayTo(endpoint url.URL, p *pb.IdentityProof, binding stsproof.Binding) relay {
+	return relay{client: s.http, url: endpoint.Scheme + "://" + endpoint.Host + "/", host: p.GetStsHost(), header: stsproof.Header(p, binding)}
+}
+
+func (s *Verifier) send(ctx context.Context, call relay) (string, error) {
 	for attempt := 1; ; attempt++ {
 		turn := s.pacer.Reserve()
 		if turn.Delay() > maxQueueing {

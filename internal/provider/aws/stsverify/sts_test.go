@@ -60,7 +60,7 @@ func verify(t *testing.T, s *Verifier) error {
 }
 
 func TestTheAllowedHostsAreExactlyTheRegionsAndTheOperators(t *testing.T) {
-	hosts := allowedHosts(t.Context(), "us-west-2", &url.URL{Host: "override.example:443"}, []string{"Extra.Example:443"})
+	hosts := routesFor(t.Context(), aws.Config{Region: "us-west-2"}, url.URL{Host: "override.example:443"}, []string{"Extra.Example:443"})
 	expect.Equal(t, slices.Sorted(maps.Keys(hosts)), []string{
 		"extra.example", "override.example", "sts-fips.us-west-2.amazonaws.com", "sts-fips.us-west-2.api.aws", "sts.amazonaws.com", regionalHost, "sts.us-west-2.api.aws",
 	})
@@ -70,7 +70,8 @@ func TestAProofGoesToTheConfiguredEndpointOrElseOverTLS(t *testing.T) {
 	network := &stub{status: http.StatusOK, body: genuineReply}
 	s := newSTS(t, "http://127.0.0.1:1", network)
 	expect.OK(t, verify(t, s))
-	s.override = nil
+	s = testpki.Must(New(t.Context(), aws.Config{Region: "us-west-2"}, Options{Rate: 1000, Observe: func(error) {}}))
+	s.http.Transport = network
 	expect.OK(t, verify(t, s))
 	expect.Equal(t, network.urls, []string{"http://127.0.0.1:1/", "https://" + regionalHost + "/"})
 }

@@ -1,0 +1,6 @@
+package rpc
+
+import "time"
+
+// AdminTimeout ends a call to AdminService. It leaves time for a gate to probe thousands of kubelets that do not answer.
+const AdminTimeout = 10 * time.Minute

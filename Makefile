@@ -22,8 +22,9 @@ demo:
 	@go build -o bin/ ./cmd/kubelet-ca-demo
 	@bin/kubelet-ca-demo --dir bin/demo
 
+# lint runs go vet, which would otherwise analyse every dependency again for each set of flags.
 test:
-	CGO_ENABLED=$(HAVE_CGO) go test $(if $(filter 1,$(HAVE_CGO)),-race) $(TESTFLAGS) ./...
+	CGO_ENABLED=$(HAVE_CGO) go test -vet=off $(if $(filter 1,$(HAVE_CGO)),-race) $(TESTFLAGS) ./...
 
 GENERATED := proto/kubeletca/v1/*.pb.go docs/commands.md docs/configuration.md docs/refusals.md deploy/manifests/*.yaml
 RENDER := helm template kubelet-ca deploy/helm/kubelet-ca --namespace kube-system --values deploy/manifests/values.yaml
@@ -46,23 +47,23 @@ lint:
 
 e2e: build
 	test/tools/install.sh e2e
-	go test -tags e2e -count 1 -timeout 20m -p 1 -parallel 3 $(TESTFLAGS) ./test/e2e ./test/faults ./test/kubeadm ./test/dist
-	go test -tags e2e -count 1 -run Secret $(TESTFLAGS) ./server/internal/keyset
+	go test -vet=off -tags e2e -count 1 -timeout 20m -p 1 -parallel 3 $(TESTFLAGS) ./test/e2e ./test/faults ./test/kubeadm ./test/dist
+	go test -vet=off -tags e2e -count 1 -run Secret $(TESTFLAGS) ./server/internal/keyset
 	cd deploy/dist && go test ./...
 
 compat: build
 	test/tools/install.sh compat
-	go test -tags e2e -count 1 -timeout 10m $(TESTFLAGS) ./test/compat
+	go test -vet=off -tags e2e -count 1 -timeout 10m $(TESTFLAGS) ./test/compat
 
 # The version is above the one that the releases are built as, so that the hosts can upgrade to it.
 hosts:
 	test/tools/install.sh hosts
 	$(MAKE) --no-print-directory dist DIST=$(CURDIR)/bin/dist VERSION=v0.1.1 REGISTRY=registry.example.com PLATFORMS=linux/$$(go env GOARCH)
-	go test -tags e2e -count 1 -timeout 30m -parallel 2 -v $(TESTFLAGS) ./test/hosts
+	go test -vet=off -tags e2e -count 1 -timeout 30m -parallel 2 -v $(TESTFLAGS) ./test/hosts
 
 bench: build
 	test/tools/install.sh bench
-	go test -tags e2e -count 1 -timeout 60m -v $(TESTFLAGS) ./test/bench
+	go test -vet=off -tags e2e -count 1 -timeout 60m -v $(TESTFLAGS) ./test/bench
 
 FUZZTIME ?= 2m
 fuzz:

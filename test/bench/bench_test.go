@@ -58,7 +58,7 @@ func TestBench(t *testing.T) {
 			run  func()
 		}{
 			{"storm", results.storms}, {"lone", results.loneNode}, {"cpu", results.cpuAgainstCfssl},
-			{"growth", results.growth}, {"cluster", results.onACluster},
+			{"growth", results.growth}, {"cluster", results.onACluster}, {"inputs", results.inputs},
 		} {
 			if only := os.Getenv("BENCH_ONLY"); only == "" || strings.Contains(only, part.name) {
 				part.run()

@@ -5,17 +5,13 @@ package faults
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"os"
 	"strconv"
-	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
-	"github.com/kubeletca/kubelet-ca/internal/sim/sandbox"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
@@ -33,7 +29,7 @@ type fault struct {
 	begin func() (end func())
 }
 
-func faultsOf(c *lab.Cluster, servers []*lab.Server, random *rand.Rand) []fault {
+func (w *world) sharedFaults() []fault {
 	var faults []fault
 	for _, service := range []awssim.Service{awssim.STS, awssim.EC2} {
 		for _, f := range []struct {
@@ -48,107 +44,66 @@ func faultsOf(c *lab.Cluster, servers []*lab.Server, random *rand.Rand) []fault 
 			{"sends garbage", awssim.Behavior{Fault: awssim.Garbage, FaultShare: 0.7}},
 		} {
 			faults = append(faults, fault{fmt.Sprint(service, " ", f.name), func() func() {
-				f.Seed = random.Uint64()
-				c.AWS.Set(service, f.Behavior)
-				return func() { c.AWS.Set(service, awssim.Quota(service)) }
+				f.Seed = w.random.Uint64()
+				w.AWS.Set(service, f.Behavior)
+				return func() { w.AWS.Set(service, awssim.Quota(service)) }
 			}})
 		}
 	}
-	replace := func(stop func(*lab.Server)) func() func() {
-		return func() func() {
-			i := random.IntN(len(servers))
-			stop(servers[i])
-			return func() { servers[i] = c.StartServer(i) }
+	replace := func(stop func(*lab.Server), meanwhile func()) func() {
+		r := w.replicas[w.random.IntN(len(w.replicas))]
+		stop(r.server.Load())
+		return func() {
+			w.launch(r)
+			meanwhile()
+			w.AwaitServer(r.server.Load())
 		}
 	}
+	kill, stop := func(s *lab.Server) { s.Kill() }, func(s *lab.Server) { s.Stop() }
 	return append(faults,
-		fault{"a server is killed", replace(func(s *lab.Server) { s.Kill() })},
-		fault{"a server is restarted", replace(func(s *lab.Server) { s.Stop() })},
+		fault{"a server is killed", func() func() { return replace(kill, func() {}) }},
+		fault{"a server is restarted", func() func() { return replace(stop, func() {}) }},
 		fault{"the Kubernetes API is down, and a server is killed meanwhile", func() func() {
-			c.APIServer.Kill()
-			restart := replace(func(s *lab.Server) { s.Kill() })()
-			return func() {
-				restart()
-				c.StartControlPlane()
-			}
+			w.APIServer.Kill()
+			return replace(kill, func() { w.StartControlPlane() })
 		}},
 	)
 }
 
-// TestFaults keeps nodes arriving at both doors while each fault comes and goes, in a seeded order.
+// TestFaultsOfAll keeps nodes arriving at both doors while each fault comes and goes, in a seeded order.
 // FAULT_SEED, FAULT_ROUNDS and FAULT_SECONDS make a longer or another run.
-func TestFaults(t *testing.T) {
+func TestFaultsOfAll(t *testing.T) {
 	lab.Isolated(t, func(h *lab.Host) {
-		seed := setting("FAULT_SEED", 1)
-		random := rand.New(rand.NewPCG(seed, 0))
-		c := h.NewCluster()
-		c.StartControlPlane()
-		c.InstallChart("")
-		servers, fleet := c.StartServers(2), c.NewFleet(c.AWS, c.CA.Cert)
-		c.Step("seed %d", seed)
+		w := startWorld(h, 100*time.Millisecond, 10)
+		w.sharedUntil.set(time.Now().Add(24 * time.Hour))
 
-		var over atomic.Bool
-		var load sync.WaitGroup
-		kubelets := make([]*churningKubelet, 10)
-		for i, node := range fleet.Launch(len(kubelets)) {
-			kubelets[i] = &churningKubelet{Cluster: c, Applicant: node, index: i, random: rand.New(rand.NewPCG(seed, uint64(2+i)))}
-			load.Go(func() { kubelets[i].run(&over) })
-		}
-		var honest, impostors []*lab.Applicant
-		load.Go(func() { honest, impostors = arrive(fleet, rand.New(rand.NewPCG(seed, 1)), &over, &load) })
+		w.Step("EC2 hangs for longer than a replica takes to make way, and none does")
+		w.Await("the watch to see the leader", func() error { return expect.True(w.handovers.Load() > 0, "one") })
+		unready, handovers := w.unready.Load(), w.handovers.Load()
+		w.AWS.Set(awssim.EC2, awssim.Behavior{Fault: awssim.Hang})
+		time.Sleep(promise) // the fault's length, not a wait for anything
+		w.Must(w.CLI("ca", "status").Fails("cannot call ec2:DescribeInstances"))
+		w.AWS.Set(awssim.EC2, awssim.Quota(awssim.EC2))
+		w.awaitAllWell()
+		expect.Equal(t, [2]int32{w.unready.Load(), w.handovers.Load()}, [2]int32{unready, handovers})
 
 		for range setting("FAULT_ROUNDS", 1) {
-			faults := faultsOf(c, servers, random)
-			random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
+			faults := w.sharedFaults()
+			w.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 			for _, f := range faults {
-				c.Step("%s", f.name)
+				w.Step("%s", f.name)
 				end := f.begin()
-				time.Sleep(time.Duration(setting("FAULT_SECONDS", 2)) * time.Second) // the fault's length, not a wait for anything
+				time.Sleep(time.Duration(setting("FAULT_SECONDS", 2)) * time.Second)
 				end()
 			}
 		}
-		over.Store(true)
-		load.Wait()
-
-		fleet.Check(honest, c.Audit())
-		for _, node := range impostors {
-			if node.Chain != nil || !strings.Contains(node.Err.Error(), node.Tags["refused-for"]) {
-				t.Errorf("an impostor, due %s, got: %v", node.Tags["refused-for"], node.Err)
-			}
-		}
+		w.sharedUntil.set(time.Now())
+		w.finish()
 		waits := ""
-		for _, node := range honest {
+		for _, node := range w.honest {
 			waits += fmt.Sprintln(node.Waits)
 		}
 		// Otherwise the faults missed the load.
-		c.Must(lab.Result{Stdout: waits}.Has("STS_UNAVAILABLE", "EC2_UNAVAILABLE", "INSTANCE_NOT_VISIBLE"))
-		c.Step("%d nodes enrolled, %d impostors were refused, and %d CSRs were issued", len(honest), len(impostors), checkCSRs(c, kubelets))
+		w.Must(lab.Result{Stdout: waits}.Has("STS_UNAVAILABLE", "EC2_UNAVAILABLE", "INSTANCE_NOT_VISIBLE"))
 	})
-}
-
-// arrive launches twenty nodes a second until over. A tenth appear late in EC2, and a tenth are impostors.
-func arrive(fleet *lab.Fleet, random *rand.Rand, over *atomic.Bool, load *sync.WaitGroup) (honest, impostors []*lab.Applicant) {
-	for tick := time.Tick(50 * time.Millisecond); !over.Load(); <-tick {
-		node, reason := fleet.Launch(1)[0], ""
-		switch draw := random.IntN(40); draw {
-		case 0:
-			node.Tags, reason = map[string]string{}, "INSTANCE_NOT_IN_CLUSTER"
-		case 1:
-			node.State, reason = "terminated", "INSTANCE_NOT_RUNNING"
-		case 2:
-			node.Credentials, reason = fleet.AWS.NewCredentials(awssim.Principal{Account: "999988887777", Role: sandbox.Role, Session: node.ID}), "ROLE_NOT_ALLOWED"
-		case 3:
-			node.IP, reason = fleet.Launch(1)[0].IP, "SOURCE_ADDRESS_MISMATCH"
-		case 4, 5, 6, 7:
-			node.VisibleAt = time.Now().Add(time.Duration(draw) * time.Second)
-		}
-		if reason == "" {
-			honest = append(honest, node)
-		} else {
-			node.Tags["refused-for"], impostors = reason, append(impostors, node)
-		}
-		fleet.AWS.Put(node.Instance)
-		load.Go(func() { fleet.Enrol(node, lab.ServerAddress(0), lab.ServerAddress(1)) })
-	}
-	return honest, impostors
 }

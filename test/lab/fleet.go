@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/client"
@@ -27,7 +28,7 @@ type Fleet struct {
 	AWS *sandbox.AWS
 	CA  *x509.Certificate
 
-	launched int
+	launched atomic.Int32
 }
 
 // NewFleet returns an empty fleet that trusts ca.
@@ -54,21 +55,26 @@ type Applicant struct {
 func (f *Fleet) Launch(n int) []*Applicant {
 	nodes := make([]*Applicant, n)
 	for i := range nodes {
-		f.launched++
-		ip := netip.AddrFrom4([4]byte{10, byte(1 + f.launched/62500), byte(f.launched / 250 % 250), byte(1 + f.launched%250)}).String()
-		nodes[i] = &Applicant{Instance: Instance(f.AWS, fmt.Sprintf("i-f%016x", f.launched), ip), IP: ip, Key: testpki.Key()}
+		serial := f.launched.Add(1)
+		ip := netip.AddrFrom4([4]byte{10, byte(1 + serial/62500), byte(serial / 250 % 250), byte(1 + serial%250)}).String()
+		nodes[i] = &Applicant{Instance: Instance(f.AWS, fmt.Sprintf("i-f%016x", serial), ip), IP: ip, Key: testpki.Key()}
 		nodes[i].Credentials = f.AWS.Put(nodes[i].Instance)
 	}
 	return nodes
 }
 
 // Enrol has one node ask for its certificate, for as long as an agent's bootstrap would and then some.
-func (f *Fleet) Enrol(node *Applicant, servers ...string) {
+func (f *Fleet) Enrol(node *Applicant, servers ...string) { f.enrol(node, 0, servers) }
+
+// AskOnce is Enrol with one attempt.
+func (f *Fleet) AskOnce(node *Applicant, server string) { f.enrol(node, 1, []string{server}) }
+
+func (f *Fleet) enrol(node *Applicant, attempts int, servers []string) {
 	ctx, cancel := context.WithTimeout(f.Ctx(), 5*time.Minute)
 	defer cancel()
 	cert, err := testpki.Must(client.New(client.Config{
 		Servers: servers, ClusterName: sandbox.Cluster, Roots: []*x509.Certificate{f.CA}, AWS: f.AWS.Config(node.Credentials), Dial: DialFrom(node.IP),
-		OnRetry: func(cause error, _ time.Duration) { node.Waits = append(node.Waits, cause) },
+		MaxAttempts: attempts, OnRetry: func(cause error, _ time.Duration) { node.Waits = append(node.Waits, cause) },
 	})).Issue(ctx, client.Request{Key: node.Key})
 	if node.Err, node.Done = err, time.Now(); err == nil {
 		node.Chain = cert.Chain

@@ -76,10 +76,10 @@ func enter(t *testing.T) *Host {
 		mount --bind /run/lab/etc /etc
 		rm -rf /etc/kubernetes /etc/kubelet-ca /etc/default/kubelet /etc/systemd/system/kubelet.service.d`)
 	h.Dir = "/run/lab"
-	// Nothing of the caller's cluster or cloud may leak in.
+	// Nothing of the caller's cluster, cloud or tuning may leak in.
 	for _, variable := range os.Environ() {
 		name, _, _ := strings.Cut(variable, "=")
-		if strings.HasPrefix(name, "AWS_") || strings.HasPrefix(name, "KUBE") || strings.HasSuffix(strings.ToUpper(name), "_PROXY") {
+		if strings.HasPrefix(name, "AWS_") || strings.HasPrefix(name, "KUBE") || strings.HasSuffix(strings.ToUpper(name), "_PROXY") || name == "GOGC" || name == "GOMEMLIMIT" {
 			h.Must(os.Unsetenv(name))
 		}
 	}

@@ -50,7 +50,7 @@ func (s *Server) publicServer(healthServer *health.Server) *grpc.Server {
 		grpc.StreamInterceptor(s.limitStream),
 	)
 	pb.RegisterNodeServiceServer(server, &nodeService{
-		cluster: s.config.ClusterName, pipeline: s.pipeline, recorder: s.recorder, keeper: s.keeper, roster: &s.roster, metrics: s.metrics, now: s.env.Now,
+		cluster: s.config.ClusterName, pipeline: s.pipeline, recorder: s.recorder, keeper: s.keeper, roster: &s.roster, metrics: s.metrics, monitor: s.monitor, now: s.env.Now,
 	})
 	s.registerShared(server, healthServer)
 	return server

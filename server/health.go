@@ -14,8 +14,7 @@ import (
 	grpchealth "google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
-	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
-	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	"github.com/kubeletca/kubelet-ca/internal/provider"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/health"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
@@ -25,8 +24,10 @@ import (
 // checks is everything that a certificate depends on.
 func (s *Server) checks() []health.Check {
 	const unaudited, unseen = "the audit log cannot be written", "the cluster's state cannot be read"
+	always := func(error) bool { return true }
+	isOutage := func(err error) bool { return errors.Is(err, provider.ErrOutage) }
 	return []health.Check{
-		{Part: health.Signer, Wake: &s.keeper.Changed, Try: s.trySigner, Known: func() error {
+		{Part: health.Signer, Outside: isOutage, Wake: &s.keeper.Changed, Try: s.trySigner, Known: func() error {
 			_, err := s.activeKey()
 			return err
 		}},
@@ -38,16 +39,16 @@ func (s *Server) checks() []health.Check {
 		{Part: health.TLS, Known: func() error { return s.identity.check(s.env.Now()) }},
 		{Part: health.Clock, Known: s.clock.Problem},
 		{
-			Part: health.Cluster, Outside: true,
+			Part: health.Cluster, Outside: always, Wake: &s.view.ContactChanged,
 			Known: func() error { return because(unseen, s.view.Settled()) },
 			Try:   func(ctx context.Context) error { return because(unseen, s.tryCluster(ctx)) },
 		},
-		{Part: health.Identity, Outside: true, Try: func(ctx context.Context) error {
+		{Part: health.Identity, Outside: always, Try: func(ctx context.Context) error {
 			now, err := s.provider.CheckVerifier(ctx)
 			s.clock.Set(now)
 			return err
 		}},
-		{Part: health.Inventory, Outside: true, Try: s.provider.CheckInventory},
+		{Part: health.Inventory, Outside: always, Try: s.provider.CheckInventory},
 	}
 }
 
@@ -77,13 +78,13 @@ func (s *Server) trySigner(context.Context) error {
 }
 
 func (s *Server) tryCluster(ctx context.Context) error {
-	if s.api == nil {
+	if err := s.view.Wait(ctx); err != nil {
+		return errors.Unwrap(err)
+	}
+	if s.view.BeforeTheCluster() {
 		return nil
 	}
-	if err := s.view.Confirm(ctx); !s.view.BeforeTheCluster() {
-		return err
-	}
-	return nil
+	return s.view.InContact()
 }
 
 func describe(problems []health.Problem) []string {
@@ -135,18 +136,4 @@ func (s *Server) publishHealth(healthServer *grpchealth.Server, problems []healt
 		m.PartUp.WithLabelValues(string(part)).Set(metrics.Bool(!slices.ContainsFunc(problems, func(p health.Problem) bool { return p.Part == part })))
 	}
 	m.StoreUp.Set(metrics.Bool(s.keeper.StoreError() == nil))
-}
-
-// noOtherCanIssue reports whether the Leases show that. A replica that cannot read them must take the others to be well.
-func (s *Server) noOtherCanIssue(ctx context.Context) bool {
-	if s.api == nil {
-		return true
-	}
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
-	defer cancel()
-	live, err := s.leases().Live(ctx, s.clock.Now())
-	if err != nil {
-		return s.config.Keyset.Store == serverconfig.Directory // which is for one server
-	}
-	return !slices.ContainsFunc(live, func(r replica.Status) bool { return r.Name != s.config.Replica && r.Issues() })
 }

@@ -98,11 +98,38 @@ func TestInAnOutageOfAllAReplicaStaysInServiceAndSaysThatItCannotIssue(t *testin
 	t.Parallel()
 	c := newCluster(t)
 	c.report(replica.Status{Name: "other", CanIssue: new(false)})
-	c.AWS.Set(awssim.EC2, awssim.Behavior{Fault: awssim.Down})
 	w := startWithHTTP(t, c.Bed)
-	w.await("/readyz", "200", "cannot issue", "ec2:DescribeInstances")
+	w.await("/readyz", "200 OK\nok")
+	c.rpc = c.Admin()
+	c.stage(&pb.StageCARequest{Source: &pb.StageCARequest_KmsKeyArn{KmsKeyArn: testpki.Must(c.AWS.CreateKey(awssim.P256))}})
+	c.promote(&pb.PromoteCARequest{Options: &pb.ChangeOptions{Force: true}})
+	c.AWS.Set(awssim.EC2, awssim.Behavior{Fault: awssim.Down})
+	c.AWS.Set(awssim.KMS, awssim.Behavior{Fault: awssim.Throttle})
+	w.await("/readyz", "200 OK", "cannot issue", "ec2:DescribeInstances", "key service is unavailable")
 	w.await("/metrics", "kubelet_ca_can_issue 0", "kubelet_ca_ready 1")
 	c.awaitLeader(c.Config.Replica)
+}
+
+func TestWithNoAPIAReplicaAsksTheOthersHowTheyAre(t *testing.T) {
+	t.Parallel()
+	other, c := newCluster(t), newCluster(t)
+	other.Config.CACert, other.Config.CAKey = c.Config.CACert, c.Config.CAKey
+	otherIsCutOff, cutOff := other.failWhile("*", "*"), c.failWhile("*", "*")
+	startWithHTTP(t, other.Bed).await("/readyz", "200 OK\nok")
+	c.report(replica.Status{Name: "other", Address: other.Server.Address, CanIssue: new(true)})
+	c.Start()
+	expect.Eventually(t, func() error {
+		saved, _ := os.ReadFile(c.Config.StateDir + "/cluster-cache.json")
+		return expect.Contains(string(saved), other.Server.Address)
+	})
+
+	cutOff.Store(true)
+	w := startWithHTTP(t, c.Bed)
+	w.await("/metrics", `kubelet_ca_part_up{part="inventory"} 1`, `kubelet_ca_part_up{part="identity"} 1`)
+	expect.Eventually(t, func() error { return expect.Contains(c.Log.String(), "cannot issue") })
+	expect.OK(t, expect.Contains(w.get("/readyz"), "503", "connection refused"))
+	otherIsCutOff.Store(true)
+	w.await("/readyz", "200 OK", "cannot issue", "connection refused")
 }
 
 func TestWhatWasSignedWhileTheClockWasAheadIsReplaced(t *testing.T) {

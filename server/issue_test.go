@@ -10,7 +10,6 @@ import (
 	"crypto/x509/pkix"
 	"encoding/asn1"
 	"encoding/hex"
-	"fmt"
 	"net"
 	"net/netip"
 	"strings"
@@ -103,7 +102,9 @@ func wantRefusal(t *testing.T, err error, reason refusal.Reason, texts ...string
 
 // Each case spoils one thing in a call that is then shown to pass unspoilt, so each fails if its check is removed.
 func TestEachCheckRefuses(t *testing.T) {
-	bed := testbed.New(t).Start()
+	bed := testbed.New(t)
+	bed.NoChecks = true
+	bed.Start()
 	type stage int
 	const (
 		free stage = iota // refused before any AWS call
@@ -178,8 +179,6 @@ func TestEachCheckRefuses(t *testing.T) {
 		{"another DNS name", func(c *call) { c.asks(x509.CertificateRequest{DNSNames: []string{"kubernetes.default"}}) }, refusal.SANNotBacked, "kubernetes.default", atEC2},
 		{"another address", func(c *call) { c.asks(x509.CertificateRequest{IPAddresses: []net.IP{{10, 9, 9, 9}}}) }, refusal.SANNotBacked, "10.9.9.9", atEC2},
 	}
-	// The server's own look at its AWS access would be counted too.
-	expect.Eventually(t, func() error { return expect.Contains(fmt.Sprint(bed.AWS.Stats(awssim.STS).Calls), "1") })
 	for _, tc := range cases {
 		t.Run(tc.name, func(t *testing.T) {
 			node := bed.Launch()

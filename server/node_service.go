@@ -11,6 +11,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/agents"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
+	"github.com/kubeletca/kubelet-ca/server/internal/health"
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
@@ -27,6 +28,7 @@ type nodeService struct {
 	keeper   *keyset.Keeper
 	roster   *agents.Roster
 	metrics  *metrics.Metrics
+	monitor  *health.Monitor
 	now      func() time.Time
 }
 
@@ -60,7 +62,7 @@ func (n *nodeService) GetTrustBundle(ctx context.Context, _ *pb.GetTrustBundleRe
 	if err != nil {
 		return nil, n.refuse(ctx, begin(ctx, audit.CheckIn), err)
 	}
-	return &pb.GetTrustBundleResponse{TrustBundle: rpc.TrustBundle(keys.Bundle(), keys.BundleChangedAt)}, nil
+	return &pb.GetTrustBundleResponse{TrustBundle: rpc.TrustBundle(keys.Bundle(), keys.BundleChangedAt), CannotIssue: len(n.monitor.Problems()) > 0}, nil
 }
 
 func (n *nodeService) CheckIn(ctx context.Context, request *pb.CheckInRequest) (response *pb.CheckInResponse, err error) {

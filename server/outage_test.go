@@ -6,7 +6,9 @@ import (
 	"path/filepath"
 	"sync/atomic"
 	"testing"
+	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -17,6 +19,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
 // failWhile makes the API fail a verb on a resource, once the returned switch is set. Call it before the server starts.
@@ -57,8 +60,11 @@ func TestAReplicaThatCannotSeeTheClusterAsksEveryNodeForAKeyProof(t *testing.T) 
 	c.api.PrependWatchReactor("nodes", k8stesting.DefaultWatchReactor(watch.NewFake(), nil))
 	down, node := c.failWhile("*", "*"), c.Launch()
 	own := c.start().MustIssue(node).KeyPair
-	down.Store(true)
 	c.makeReady(node)
+	_, err := c.Issue(node.Credentials, client.Request{})
+	expect.Error(t, err, "KEY_PROOF_REQUIRED")
+
+	down.Store(true)
 	for _, restart := range []bool{false, true} {
 		if restart {
 			c.Start()
@@ -85,4 +91,16 @@ func TestAControlPlaneBootsFromNothingOnlyOnce(t *testing.T) {
 	down.Store(true)
 	_, err := c.Issue(c.Launch().Credentials, client.Request{})
 	expect.Error(t, err, "KUBERNETES_UNAVAILABLE")
+}
+
+func TestAWaiverCountsOnlyWhileTheKeysetCanBeRead(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	node := c.Launch()
+	c.makeReady(node)
+	testpki.Must(c.start().rpc.AllowNodes(t.Context(), &pb.AllowNodesRequest{All: true, Duration: durationpb.New(time.Hour)}))
+	c.MustIssue(node)
+	testpki.Write(t, filepath.Join(c.Config.StateDir, "keyset.json"), "{")
+	_, err := c.Issue(node.Credentials, client.Request{})
+	expect.Error(t, err, "KEYSET_UNAVAILABLE", "still stands")
 }

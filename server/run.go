@@ -123,6 +123,7 @@ func (s *Server) startBackground(ctx context.Context, working *sync.WaitGroup, h
 		working.Go(func() { s.lead(ctx) })
 		return
 	}
+	working.Go(func() { s.rememberPeers(ctx) })
 	working.Go(func() {
 		loop.Every(ctx, 200*time.Millisecond, nil, func() { s.standUnlessOutdone(ctx) })
 	})

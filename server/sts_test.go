@@ -114,12 +114,13 @@ func TestServerStartsWhileAWSIsDown(t *testing.T) {
 }
 
 func TestSTSConnectionIsKeptAlive(t *testing.T) {
-	bed := testbed.New(t).Start()
+	bed := testbed.New(t)
+	bed.NoChecks = true
+	bed.Start()
 	for range 20 {
 		testpki.Must(bed.Issue(bed.Launch().Credentials, client.Request{}))
 	}
-	// One more is the server's own check of its access.
-	if connections := bed.AWS.Stats(awssim.STS).Connections; connections > 2 {
+	if connections := bed.AWS.Stats(awssim.STS).Connections; connections > 1 {
 		t.Errorf("20 requests took %d connections", connections)
 	}
 }

@@ -18,6 +18,11 @@ import (
 // errNoBetter keeps a defect that no certificate can cure from costing a restart every round.
 var errNoBetter = errors.New("a new certificate would be no better")
 
+// notIssued is a failure to get a certificate, as against a failure with one that was issued.
+type notIssued struct{ error }
+
+func (n notIssued) Unwrap() error { return n.error }
+
 func (a *Agent) newClient(n *situation, maxAttempts int) (*client.Client, error) {
 	roots, pins, err := n.trust()
 	if err != nil {
@@ -39,7 +44,7 @@ func (a *Agent) renew(ctx context.Context, n *situation, found finding, maxAttem
 	}
 	issued, err := a.request(ctx, n, found, maxAttempts)
 	if err != nil {
-		return err
+		return notIssued{err}
 	}
 	fresh := finding{pair: issued.KeyPair}
 	fresh.defect, fresh.detail = a.judge(n, issued.Chain, issued.Bundle.Certificates, true)

@@ -11,7 +11,6 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/client"
 	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
-	"github.com/kubeletca/kubelet-ca/internal/rpc/nodeconn"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -158,8 +157,8 @@ func (r *runner) renewIfDue(ctx context.Context, n *situation, reissue *pb.Reiss
 // nextPause doubles the last pause. It stays short for an outage, so that the node is served soon after that ends.
 func nextPause(last, interval time.Duration, failure error) time.Duration {
 	refused, isRefusal := errors.AsType[*client.Refusal](failure)
-	_, unreachable := errors.AsType[*nodeconn.DialError](failure)
-	if unreachable || (isRefusal && refused.RetryAfter > 0) {
+	_, unanswered := errors.AsType[notIssued](failure)
+	if unanswered && (!isRefusal || refused.RetryAfter > 0) {
 		return min(max(2*last, firstRetry/2), interval)
 	}
 	return min(max(2*last, interval), longestPause)

@@ -37,8 +37,11 @@ func vet(loader clientcmd.ClientConfig, kubeconfigs []string, context string) er
 		if err != nil {
 			return err
 		}
-		if err := yamllimit.Check(textfile.Normalize(data)); err != nil {
-			return fmt.Errorf("%s %w", path, err)
+		// client-go parses the bytes as they are, in which a stray byte order mark can turn a comment into values.
+		for _, form := range [][]byte{textfile.Normalize(data), data} {
+			if err := yamllimit.Check(form); err != nil {
+				return fmt.Errorf("%s %w", path, err)
+			}
 		}
 	}
 	merged, err := loader.RawConfig()

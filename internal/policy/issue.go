@@ -27,7 +27,7 @@ type View int
 const (
 	// Stale means that a Node may have turned Ready, or a waiver ended, unseen.
 	Stale View = iota
-	// Current means that the Kubernetes API has confirmed it since the request arrived.
+	// Current means that the Nodes were read from the Kubernetes API after the request arrived.
 	Current
 	// NoCluster means that the server has never reached the Kubernetes API, as when a control plane boots from nothing.
 	NoCluster

@@ -7,6 +7,7 @@ package provider
 import (
 	"context"
 	"crypto"
+	"errors"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/machine"
@@ -26,6 +27,9 @@ type Provider interface {
 	// Region says where the provider looks for machines.
 	Region() string
 }
+
+// ErrOutage is in the error of a key's signature if the key service failed, as against refusing to use that key.
+var ErrOutage = errors.New("the key service is unavailable")
 
 // A Verifier checks the identity proof that an agent sends. Its errors are refusals.
 type Verifier interface {

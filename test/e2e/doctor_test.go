@@ -177,7 +177,7 @@ func checkServerFaults(c *lab.Cluster, server *lab.Server) {
 	other := c.StartServer(1, "KUBELET_CA_POLICY_SOURCE_ADDRESS=ignore")
 	doctorSays(c, "no", []string{"replicas"}, "disagree on the policy")
 	other.Stop()
-	other = c.StartServer(1, c.AWS.Endpoint.Env(c.AWS.NewCredentials(awssim.Principal{Role: "other", Session: "denied", Denied: true}))...)
+	other = c.LaunchServer(1, c.AWS.Endpoint.Env(c.AWS.NewCredentials(awssim.Principal{Role: "other", Session: "denied", Denied: true}))...)
 	doctorSays(c, "no", []string{"aws-access"}, "UnauthorizedOperation")
 	other.Stop()
 	doctorSays(c, "yes", nil)

@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -69,14 +68,12 @@ func TestKeyProof(t *testing.T) {
 		}
 
 		c.Step("with the API down the last known state decides, across a restart too")
-		c.Await("the Node to be saved", func() error { return c.Try("cat", server.StateDir+"/cluster-cache.json").Has(lab.NodeName) })
+		c.Await("the Node to be saved", func() error {
+			return c.Try("cat", server.StateDir+"/cluster-cache.json").Has(lab.NodeName, "otherReplicas")
+		})
 		c.APIServer.Kill()
 		server.Stop()
-		server = c.LaunchServer(0)
-		c.Await("it to say why it is not ready", func() error {
-			_, err := c.Fetch(server.HTTP + "/readyz")
-			return lab.Result{Stdout: fmt.Sprint(err)}.Has("503", "the cluster's state cannot be read", "connection refused")
-		})
+		c.StartServer(0)
 		refusedUnderEachName()
 		c.Must(os.Remove(storeEntry))
 		c.Must(c.Agent("bootstrap").Succeeds("installed a certificate"))

@@ -87,6 +87,16 @@ func TestFaultsOfAll(t *testing.T) {
 		w.awaitAllWell()
 		expect.Equal(t, [2]int32{w.unready.Load(), w.handovers.Load()}, [2]int32{unready, handovers})
 
+		w.Step("so does the Kubernetes API, and both stay ready")
+		unready = w.unready.Load()
+		ends := []func(){w.replicas[0].api.cut(true, true), w.replicas[1].api.cut(true, true)}
+		time.Sleep(promise)
+		expect.Equal(t, w.unready.Load(), unready)
+		for _, end := range ends {
+			end()
+		}
+		w.awaitAllWell()
+
 		for range setting("FAULT_ROUNDS", 1) {
 			faults := w.sharedFaults()
 			w.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })

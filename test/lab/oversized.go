@@ -23,6 +23,7 @@ func (h *Host) OversizedInputs() []Oversized {
 	h.Write(dir+"root/var/lib/kubelet/config.yaml", bomb)
 	h.Write(dir+"repeats", strings.Repeat("clusterName: a\n", 3000))
 	h.Write(dir+"values", "["+strings.Repeat("a,", 4_000_000)+"]")
+	h.Write(dir+"tags", "%TAG !a! "+strings.Repeat("x", 100_000)+"\n---\nusers: ["+strings.Repeat("!a!b c,", 20_000)+"]")
 	h.Write(dir+"nested", strings.Repeat("[", 100_000))
 	h.Must(os.Truncate(h.Write(dir+"huge", ""), 3<<30))
 
@@ -36,7 +37,7 @@ func (h *Host) OversizedInputs() []Oversized {
 		add(command, dir+"repeats", "already defined")
 	}
 	for _, command := range []string{"kubelet-ca nodes list --kubeconfig", "kubelet-ca-agent status --kubelet-config", "kubelet-ca-server --config"} {
-		for _, file := range []string{"aliases.conf", "values", "nested"} {
+		for _, file := range []string{"aliases.conf", "values", "nested", "tags"} {
 			add(command, dir+file, "over a limit on YAML")
 		}
 		add(command, dir+"huge", "over the size limit")

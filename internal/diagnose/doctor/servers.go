@@ -43,7 +43,7 @@ func (e *exam) checkReplicas(ctx context.Context, c *check) error {
 		c.add(fail, "give all the same config and release, or let their rollout finish", "they disagree on the policy: %s", who)
 	}
 	for i := range e.replicas {
-		if r := &e.replicas[i]; r.CanIssue != nil && !*r.CanIssue {
+		if r := &e.replicas[i]; r.CanIssue != nil && !*r.CanIssue && len(r.Problems) > 0 { // checkAWS has the other causes
 			c.add(fail, "see its log, and docs/runbooks.md", "%s cannot issue: %s", r.Name, strings.Join(r.AllProblems(), "; "))
 		} else if len(r.Problems) > 0 {
 			c.add(fail, "see its log, and docs/runbooks.md", "%s: %s", r.Name, strings.Join(r.Problems, "; "))
@@ -75,7 +75,7 @@ func (e *exam) checkAWS(_ context.Context, c *check) error {
 	}
 	for i := range e.replicas {
 		if r := &e.replicas[i]; r.AWSProblem != "" {
-			c.add(fail, "attach deploy/aws/server-policy.json to its role, and open its route to EC2 and STS", "%s %s", r.Name, r.AWSProblem)
+			c.add(fail, "attach deploy/aws/server-policy.json to its role, and open its route to EC2 and STS", "%s cannot issue: %s", r.Name, r.AWSProblem)
 		} else if !r.AWSChecked {
 			c.add(notRun, "run this again in a moment", "%s has not tried AWS yet", r.Name)
 		}

@@ -30,8 +30,12 @@ var (
 	ErrTooLarge   = errors.New("over the size limit")
 )
 
-// pipeTimeout leaves time to type a passphrase into the program at the other end.
-const pipeTimeout = 30 * time.Second
+const (
+	// pipeTimeout leaves time to type a passphrase into the program at the other end.
+	pipeTimeout = 30 * time.Second
+	// writerWait is for a named pipe whose writer was started at the same moment.
+	writerWait = 500 * time.Millisecond
+)
 
 // ReadFile returns the content of a regular file. Its errors are of the type *fs.PathError.
 func ReadFile(path string, limit Limit) ([]byte, error) { return read(path, limit, false) }
@@ -73,14 +77,12 @@ func read(path string, limit Limit, streams bool) ([]byte, error) {
 	case info.Mode().IsRegular() && info.Size() > int64(limit):
 		err = tooLarge(limit)
 	case info.Mode().IsRegular():
-		data, err = Call(path, func() ([]byte, error) { return readAll(path, limit) })
+		data, err = Call(path, func() ([]byte, error) { return readAll(path, limit, false) })
 	case !streams || info.IsDir():
 		err = ErrNotRegular
 	default:
-		data, err = call(path, pipeTimeout, func() ([]byte, error) { return readAll(path, limit) })
-		if err == nil && len(data) == 0 && info.Mode()&fs.ModeNamedPipe != 0 && !inherited(path) {
-			err = fmt.Errorf("%w, but a pipe that nothing writes to", ErrNotRegular)
-		}
+		named := info.Mode()&fs.ModeNamedPipe != 0 && !inherited(path)
+		data, err = call(path, pipeTimeout, func() ([]byte, error) { return readAll(path, limit, named) })
 	}
 	if _, named := errors.AsType[*fs.PathError](err); err != nil && !named {
 		err = &fs.PathError{Op: "read", Path: path, Err: err}
@@ -91,7 +93,7 @@ func read(path string, limit Limit, streams bool) ([]byte, error) {
 	return data, err
 }
 
-func readAll(path string, limit Limit) ([]byte, error) {
+func readAll(path string, limit Limit, namedPipe bool) ([]byte, error) {
 	// Without O_NONBLOCK, a named pipe that has no writer would hang the open.
 	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
@@ -100,6 +102,13 @@ func readAll(path string, limit Limit) ([]byte, error) {
 	defer func() { _ = file.Close() }()
 	// Streams and files in /proc report no size, so count what arrives.
 	data, err := io.ReadAll(io.LimitReader(file, int64(limit)+1))
+	for deadline := time.Now().Add(writerWait); namedPipe && err == nil && len(data) == 0; {
+		if time.Now().After(deadline) {
+			return nil, fmt.Errorf("%w, but a pipe that nothing writes to", ErrNotRegular)
+		}
+		time.Sleep(writerWait / 20)
+		data, err = io.ReadAll(io.LimitReader(file, int64(limit)+1))
+	}
 	if len(data) > int(limit) {
 		return nil, tooLarge(limit)
 	}

@@ -39,11 +39,13 @@ type Bed struct {
 	Server    *sandbox.Server
 	// Log has all that the server logged, at every level.
 	Log expect.Buffer
-
-	offset atomic.Int64
-	// ChecksClock lets the server compare its clock with the simulator's. Advance then makes it wrong.
+	// ChecksClock lets the server compare its clock with the simulator's. Without it, Advance stands for time passing.
 	ChecksClock bool
-	launched    atomic.Uint32
+	// NoChecks keeps the server's health checks away from the simulator, for a test that counts calls.
+	NoChecks bool
+
+	offset   atomic.Int64
+	launched atomic.Uint32
 }
 
 // New returns a bed in us-west-2, with no server yet.
@@ -65,7 +67,7 @@ func InRegion(t testing.TB, region string) *Bed {
 	b.Env = serverconfig.Environment{
 		OpenProvider: func(ctx context.Context, c *serverconfig.Config, observe provider.Observer) (provider.Provider, error) {
 			opened, err := aws.Opener(b.ServerAWS)(ctx, c, observe) // late, since a test may change ServerAWS
-			return timeless{opened, b}, err
+			return checked{opened, b}, err
 		},
 		Now: b.Now,
 		Log: slog.New(slog.NewTextHandler(&b.Log, &slog.HandlerOptions{Level: slog.LevelDebug})),
@@ -73,18 +75,27 @@ func InRegion(t testing.TB, region string) *Bed {
 	return b
 }
 
-// timeless keeps the simulator's time from the server, so that Advance can stand for time passing.
-type timeless struct {
+// checked applies the bed's settings to a provider's health checks.
+type checked struct {
 	provider.Provider
 	bed *Bed
 }
 
-func (p timeless) CheckVerifier(ctx context.Context) (time.Time, error) {
-	now, err := p.Provider.CheckVerifier(ctx)
+func (p checked) CheckVerifier(ctx context.Context) (now time.Time, err error) {
+	if !p.bed.NoChecks {
+		now, err = p.Provider.CheckVerifier(ctx)
+	}
 	if !p.bed.ChecksClock {
 		now = time.Time{}
 	}
 	return now, err
+}
+
+func (p checked) CheckInventory(ctx context.Context) error {
+	if p.bed.NoChecks {
+		return nil
+	}
+	return p.Provider.CheckInventory(ctx)
 }
 
 // Now is the server's clock.

@@ -496,8 +496,10 @@ func (*GetTrustBundleRequest) Descriptor() ([]byte, []int) {
 }
 
 type GetTrustBundleResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	TrustBundle   *TrustBundle           `protobuf:"bytes,1,opt,name=trust_bundle,json=trustBundle,proto3" json:"trust_bundle,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	TrustBundle *TrustBundle           `protobuf:"bytes,1,opt,name=trust_bundle,json=trustBundle,proto3" json:"trust_bundle,omitempty"`
+	// Set if this replica could not issue now. Replicas ask each other while the Kubernetes API is down.
+	CannotIssue   bool `protobuf:"varint,2,opt,name=cannot_issue,json=cannotIssue,proto3" json:"cannot_issue,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -537,6 +539,13 @@ func (x *GetTrustBundleResponse) GetTrustBundle() *TrustBundle {
 		return x.TrustBundle
 	}
 	return nil
+}
+
+func (x *GetTrustBundleResponse) GetCannotIssue() bool {
+	if x != nil {
+		return x.CannotIssue
+	}
+	return false
 }
 
 type CheckInRequest struct {
@@ -797,9 +806,10 @@ const file_kubeletca_v1_node_proto_rawDesc = "" +
 	"\fcertificates\x18\x01 \x03(\fR\fcertificates\x129\n" +
 	"\n" +
 	"changed_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tchangedAt\"\x17\n" +
-	"\x15GetTrustBundleRequest\"V\n" +
+	"\x15GetTrustBundleRequest\"y\n" +
 	"\x16GetTrustBundleResponse\x12<\n" +
-	"\ftrust_bundle\x18\x01 \x01(\v2\x19.kubeletca.v1.TrustBundleR\vtrustBundle\"]\n" +
+	"\ftrust_bundle\x18\x01 \x01(\v2\x19.kubeletca.v1.TrustBundleR\vtrustBundle\x12!\n" +
+	"\fcannot_issue\x18\x02 \x01(\bR\vcannotIssue\"]\n" +
 	"\x0eCheckInRequest\x12\x16\n" +
 	"\x06report\x18\x01 \x01(\fR\x06report\x123\n" +
 	"\tkey_proof\x18\x02 \x01(\v2\x16.kubeletca.v1.KeyProofR\bkeyProof\"\xd2\x01\n" +

@@ -3,6 +3,7 @@ package audit_test
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -82,4 +83,18 @@ func TestSampler(t *testing.T) {
 	expect.Equal(t, kept(audit.Record{Caller: "a", Reason: refusal.SANNotBacked}), 1)
 	now = now.Add(61 * time.Second)
 	expect.Equal(t, []int{kept(audit.Record{}), kept(audit.Record{Caller: "a", Reason: refusal.NodeDenied})}, []int{10, 1})
+}
+
+func TestCheckFindsABrokenLogWithNoRequestAndLeavesNoTraceInASoundOne(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "audit.jsonl")
+	log := testpki.Must(audit.Open(path, "cp1", io.Discard, time.Now))
+	expect.OK(t, log.Check())
+	expect.Equal(t, len(testpki.Must(os.ReadDir(filepath.Dir(path)))), 1)
+	expect.Equal(t, string(testpki.Must(os.ReadFile(path))), "")
+
+	expect.OK(t, errors.Join(os.Remove(path), os.Mkdir(path, 0o700)))
+	expect.Error(t, log.Check(), "not a regular file")
+	expect.Error(t, log.Failure(), "not a regular file")
+	expect.OK(t, errors.Join(os.Remove(path), log.Check(), log.Failure()))
+	expect.OK(t, expect.Contains(string(testpki.Must(os.ReadFile(path))), `"event":"resumed"`))
 }

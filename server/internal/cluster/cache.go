@@ -27,6 +27,7 @@ type saved struct {
 	APIServerDNS  []string               `json:"apiServerNames"`
 	APIServerIPs  []netip.Addr           `json:"apiServerAddresses"`
 	APIServers    []string               `json:"apiServers,omitempty"`
+	OtherReplicas []string               `json:"otherReplicas,omitzero"`
 }
 
 func (v *View) restore() {
@@ -42,7 +43,7 @@ func (v *View) restore() {
 	if err == nil && s.FormatVersion != cacheVersion {
 		err = fmt.Errorf("it has format version %d", s.FormatVersion)
 	}
-	f := &facts{apiServers: s.APIServers, serviceCIDRs: s.ServiceCIDRs, served: policy.Names{DNS: s.APIServerDNS, IPs: s.APIServerIPs}}
+	f := &facts{apiServers: s.APIServers, otherReplicas: s.OtherReplicas, serviceCIDRs: s.ServiceCIDRs, served: policy.Names{DNS: s.APIServerDNS, IPs: s.APIServerIPs}}
 	if err == nil && len(s.ClientCAs) > 0 {
 		f.clientCAs, err = rpc.ParseChain(s.ClientCAs)
 	}
@@ -64,7 +65,7 @@ func (v *View) save() error {
 	f := v.facts.Load()
 	s := saved{
 		FormatVersion: cacheVersion, ClientCAs: rpc.EncodeChain(f.clientCAs), ServiceCIDRs: f.serviceCIDRs,
-		APIServerDNS: f.served.DNS, APIServerIPs: f.served.IPs, APIServers: f.apiServers,
+		APIServerDNS: f.served.DNS, APIServerIPs: f.served.IPs, APIServers: f.apiServers, OtherReplicas: f.otherReplicas,
 	}
 	for _, n := range v.Nodes() {
 		if !n.ReadySince.IsZero() {

@@ -6,85 +6,129 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/server/internal/loop"
 )
 
 const (
 	// contactTimeout is under settleTimeout, so that the first request after a start learns of a silent API.
-	contactTimeout  = 2500 * time.Millisecond
-	contactInterval = 2 * time.Second
-	// The pauses let the requests of a storm share one read, and spare an API server that is in trouble.
-	pauseAfterAnswer, pauseAfterFailure = 5 * time.Millisecond, 250 * time.Millisecond
-	// confirmTimeout leaves time to give up on one API server, and to watch another.
-	confirmTimeout = 4 * time.Second
-	// catchUp is how long a watch gets, after a gap, to deliver what it missed.
-	catchUp = 500 * time.Millisecond
+	contactTimeout                 = 2500 * time.Millisecond
+	contactInterval, retryInterval = 2 * time.Second, 250 * time.Millisecond
+	// secondChance keeps one slow answer from costing every connection.
+	secondChance = time.Second
+	// readTimeout ends the reads that a request waits for.
+	readTimeout = 4 * time.Second
 )
 
 // A contact is the outcome of one attempt to read the API.
 type contact struct {
-	began time.Time
-	// watch is the watch of the Nodes that was open when it began, or nil.
-	watch                *nodeWatch
 	err                  error
 	unreachable, shutOut bool
 }
 
-// keepInContact reads the API at intervals, and whenever Confirm asks.
 func (v *View) keepInContact(ctx context.Context) {
-	failing := false
-	loop.Every(ctx, contactInterval, &v.contactWanted, func() {
-		pause := pauseAfterAnswer
-		err := v.makeContact(ctx)
+	for failing := false; ctx.Err() == nil; {
+		pause, err := contactInterval, v.makeContact(ctx)
 		if err != nil {
-			pause = pauseAfterFailure
+			pause = retryInterval
 		}
-		if err != nil && !failing && ctx.Err() == nil {
-			v.Log.Error("failed at reading the Kubernetes API", "error", err)
+		if failing != (err != nil) && ctx.Err() == nil {
+			if failing = err != nil; failing {
+				v.Log.Error("failed at reading the Kubernetes API", "error", err)
+			}
+			v.ContactChanged.Fire()
 		}
-		failing = err != nil
-		time.Sleep(pause)
-	})
+		select {
+		case <-ctx.Done():
+		case <-time.After(pause):
+		}
+	}
 }
 
 func (v *View) makeContact(ctx context.Context) error {
-	outcome := contact{began: time.Now(), watch: v.nodes.watch.Load()}
-	err := v.readAfresh(ctx)
-	if err != nil {
-		v.nodes.noteGap()
-	}
-	if err != nil && !apierrors.IsTooManyRequests(err) {
-		if address, found := v.API.route.findAnother(ctx, v.facts.Load().apiServers, v.readAfresh); found {
-			v.Log.Warn("moving to another API server", "address", cmp.Or(address, v.API.Host), "because", err)
-			v.nodes.watch.Store(nil)
-			v.API.route.moveTo(address)
-			outcome.watch, err = nil, nil
+	// One that sheds load is up.
+	down := func(err error) bool { return err != nil && !apierrors.IsTooManyRequests(err) }
+	err := v.ping(ctx)
+	if down(err) {
+		if address, found := v.API.route.findAnother(ctx, v.facts.Load().apiServers, v.ping); found {
+			again, cancel := context.WithTimeout(ctx, secondChance)
+			defer cancel()
+			if v.ping(again) != nil {
+				v.Log.Warn("moving to another API server", "address", cmp.Or(address, v.API.Host), "because", err)
+				v.API.route.moveTo(address)
+			}
+			err = nil
 		}
 	}
-	// One that sheds load is up.
-	outcome.err, outcome.shutOut = err, shutOut(err)
-	if outcome.unreachable = err != nil && !outcome.shutOut && !apierrors.IsTooManyRequests(err); !outcome.unreachable {
+	outcome := contact{err: err, shutOut: shutOut(err), unreachable: down(err) && !shutOut(err)}
+	if !outcome.unreachable {
 		v.reached.Store(true)
 	}
 	v.contact.Store(&outcome)
-	v.progress.Fire()
 	return err
 }
 
-// readAfresh asks for a Node that cannot exist. That costs little, and an API server answers it only if it is in step with etcd.
-func (v *View) readAfresh(ctx context.Context) error {
+// ping makes the read that a request would, for a Node that cannot exist.
+func (v *View) ping(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, contactTimeout)
 	defer cancel()
-	_, err := v.API.Client.CoreV1().Nodes().List(ctx, metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.name", "kubelet_ca").String()})
+	_, err := v.readNode(ctx, "kubelet_ca")
 	return err
 }
+
+// readNode gets an answer only from an API server that is in step with etcd. It lists, since the server may not get Nodes.
+func (v *View) readNode(ctx context.Context, name string) (nodes []policy.NodeReadiness, _ error) {
+	list, err := v.API.Client.CoreV1().Nodes().List(ctx, metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.name", name).String()})
+	if err != nil {
+		return nil, err
+	}
+	for i := range list.Items {
+		if n := fleet.FromObject(&list.Items[i]); n.Name == name {
+			nodes = append(nodes, forPolicy(&n))
+		}
+	}
+	return nodes, nil
+}
+
+// ReadAfresh is LastKnown from the API itself. The watch is no evidence that a Node is not Ready, since it can stall unnoticed.
+func (v *View) ReadAfresh(ctx context.Context, names []string) ([]policy.NodeReadiness, error) {
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
+	found := make([][]policy.NodeReadiness, len(names))
+	var reads errgroup.Group
+	for i, name := range names {
+		reads.Go(func() (err error) {
+			found[i], err = v.readNode(ctx, name)
+			return err
+		})
+	}
+	if err := reads.Wait(); err != nil {
+		return nil, err
+	}
+	return slices.Concat(found...), nil
+}
+
+// InContact returns nil if the view has seen the cluster, and an API server answered the last time that it asked.
+func (v *View) InContact() error {
+	if c := v.contact.Load(); c != nil && c.err != nil {
+		return c.err
+	}
+	if !v.Synced() {
+		return errNotListed
+	}
+	return nil
+}
+
+var errNotListed = errors.New("the Nodes have not been listed yet")
 
 // shutOut reports whether the API is there for others but not for us: a fault
 // in the set-up. An API server whose certificate has expired is down for all.
@@ -94,32 +138,6 @@ func shutOut(err error) bool {
 	}
 	_, unverified := errors.AsType[*tls.CertificateVerificationError](err)
 	return unverified || apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err)
-}
-
-// Confirm returns nil only if the view's Nodes are current. The evidence is a read that began after
-// this call did, with one watch of the Nodes open all through it. A watch alone can hang unnoticed.
-func (v *View) Confirm(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, confirmTimeout)
-	defer cancel()
-	for asked := time.Now(); ; {
-		progress, c, watch := v.progress.Wait(), v.contact.Load(), v.nodes.watch.Load()
-		fresh, cause := c != nil && c.began.After(asked), errors.New("the API server does not answer")
-		switch {
-		case fresh && c.err != nil:
-			return c.err
-		case fresh && watch == nil:
-			cause = errors.New("the API server answers, but the Nodes are not being watched")
-		case fresh && c.watch == watch && c.began.Sub(*v.nodes.lastGap.Load()) > catchUp:
-			return nil
-		default:
-			v.contactWanted.Fire()
-		}
-		select {
-		case <-progress:
-		case <-ctx.Done():
-			return cause
-		}
-	}
 }
 
 // BeforeTheCluster reports whether there is no API, or there has been none since this server was installed.
@@ -143,7 +161,7 @@ func (v *View) Settled() error {
 	case factsErr != nil && *factsErr != nil:
 		return *factsErr
 	}
-	return errors.New("the Nodes have not been listed yet")
+	return errNotListed
 }
 
 // Wait gives a server that has just started a moment to settle.

@@ -15,51 +15,19 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
-	"time"
-
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/watch"
-	k8stesting "k8s.io/client-go/testing"
 
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
-func TestAViewIsCurrentOnlyWhileTheAPIAnswersAndTheNodesAreWatched(t *testing.T) {
-	t.Parallel()
+func TestAViewThatHasSeenTheClusterIsNeverBeforeItAgain(t *testing.T) {
 	api := fakeAPI(nil)
-	var unreadable, unwatchable atomic.Bool
-	var events atomic.Pointer[watch.FakeWatcher]
-	api.PrependReactor("list", "nodes", func(k8stesting.Action) (bool, runtime.Object, error) {
-		return unreadable.Load(), nil, errors.New("no route")
-	})
-	api.PrependWatchReactor("nodes", func(k8stesting.Action) (bool, watch.Interface, error) {
-		if unwatchable.Load() {
-			return true, nil, errors.New("no watches")
-		}
-		events.Store(watch.NewFake())
-		return true, events.Load(), nil
-	})
 	v := newView(api, cacheFile(t))
-	follow(t, v)
-	confirmed := func() { expect.Eventually(t, func() error { return v.Confirm(t.Context()) }) }
-	confirmed()
-
-	// The watch looks sound, as one that hangs does.
-	unreadable.Store(true)
-	expect.Error(t, v.Confirm(t.Context()), "no route")
+	expect.OK(t, v.makeContact(t.Context()))
+	failing(api, "nodes", errors.New("no route"))
+	expect.Error(t, v.makeContact(t.Context()), "no route")
+	expect.Error(t, v.InContact(), "no route")
 	expect.Equal(t, v.BeforeTheCluster(), false)
-	recovered := time.Now()
-	v.nodes.noteGap()
-	unreadable.Store(false)
-	confirmed()
-	expect.OK(t, expect.True(time.Since(recovered) > catchUp, "time for the watch to catch up"))
-
-	unwatchable.Store(true)
-	events.Load().Stop()
-	expect.Eventually(t, func() error { return expect.Contains(fmt.Sprint(v.Confirm(t.Context())), "not being watched") })
-	unwatchable.Store(false)
-	confirmed()
 }
 
 func TestAServerThatWasInstalledThroughTheAPIIsNeverBeforeTheCluster(t *testing.T) {
@@ -117,13 +85,19 @@ func TestAViewMovesToAnotherAPIServerEvenAfterARestart(t *testing.T) {
 	expect.Eventually(t, func() error { return expect.True(len(v.facts.Load().apiServers) == 1, "the other's address") })
 	expect.Equal(t, other.requests.Load(), 0)
 
+	canRead := func() {
+		expect.Eventually(t, func() error {
+			_, err := v.ReadAfresh(t.Context(), []string{"a"})
+			return err
+		})
+	}
 	own.hangs.Store(true)
-	expect.Eventually(t, func() error { return v.Confirm(t.Context()) })
+	canRead()
 	stop()
 	own.Close()
 	v = viewThrough(t, own, ca, file)
 	follow(t, v)
-	expect.Eventually(t, func() error { return v.Confirm(t.Context()) })
+	canRead()
 }
 
 // A worker that has inherited an API server's address has a certificate for it, from the same CA.

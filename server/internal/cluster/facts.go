@@ -19,10 +19,10 @@ import (
 
 // facts change seldom. A value is never changed once it is stored.
 type facts struct {
-	clientCAs      []*x509.Certificate
-	serviceCIDRs   []netip.Prefix
-	served, onDisk policy.Names // of the API server's certificate
-	apiServers     []string     // as HOST:PORT
+	clientCAs                 []*x509.Certificate
+	serviceCIDRs              []netip.Prefix
+	served, onDisk            policy.Names // of the API server's certificate
+	apiServers, otherReplicas []string     // as HOST:PORT
 }
 
 func (v *View) update(change func(*facts)) {

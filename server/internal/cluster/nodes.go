@@ -13,7 +13,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/apimachinery/pkg/watch"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
 
@@ -22,17 +21,11 @@ import (
 
 const byAddress = "address"
 
-// A nodeStore follows the Nodes, and knows when it is not following them. An informer would hide that.
+// A nodeStore follows the Nodes.
 type nodeStore struct {
 	cache.Indexer
 	listed atomic.Bool
-	// watch is nil while none is open.
-	watch atomic.Pointer[nodeWatch]
-	// lastGap is when it last may have fallen behind.
-	lastGap atomic.Pointer[time.Time]
 }
-
-func (s *nodeStore) noteGap() { s.lastGap.Store(new(time.Now())) }
 
 // storedNode is what the store keeps of a Node.
 type storedNode struct {
@@ -42,7 +35,7 @@ type storedNode struct {
 
 // newNodeStore calls changed for each Node that is added or updated.
 func newNodeStore(changed func()) *nodeStore {
-	s := &nodeStore{Indexer: cache.NewIndexer(cache.MetaNamespaceKeyFunc, cache.Indexers{byAddress: func(object any) ([]string, error) {
+	return &nodeStore{Indexer: cache.NewIndexer(cache.MetaNamespaceKeyFunc, cache.Indexers{byAddress: func(object any) ([]string, error) {
 		if n, ok := object.(*storedNode); ok && n.Machine {
 			return dialledAddresses(&n.Node), nil
 		}
@@ -55,8 +48,6 @@ func newNodeStore(changed func()) *nodeStore {
 		changed()
 		return &storedNode{metav1.ObjectMeta{Name: whole.Name}, fleet.FromObject(whole)}, nil
 	}))}
-	s.lastGap.Store(new(time.Time))
-	return s
 }
 
 // Replace implements cache.ReflectorStore.
@@ -68,46 +59,21 @@ func (s *nodeStore) Replace(nodes []any, resourceVersion string) error {
 	return err
 }
 
-// IsWatchListSemanticsUnSupported has the reflector list first, so that an open watch means a complete store.
+// IsWatchListSemanticsUnSupported has the reflector use listSlim. Streaming, it would hold every Node whole until the last.
 func (*nodeStore) IsWatchListSemanticsUnSupported() bool { return true }
 
-// follow runs until ctx ends, and calls opened for each new watch.
-func (s *nodeStore) follow(ctx context.Context, nodes typedcorev1.NodeInterface, opened func()) {
-	resumes := false
+// follow runs until ctx ends.
+func (s *nodeStore) follow(ctx context.Context, nodes typedcorev1.NodeInterface) {
 	source := cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
 			return listSlim(ctx, nodes, o)
 		},
-		WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
-			events, err := nodes.Watch(ctx, o)
-			if err != nil {
-				return nil, err
-			}
-			if resumes {
-				s.noteGap()
-			}
-			resumes = true
-			open := &nodeWatch{events, s}
-			s.watch.Store(open)
-			opened()
-			return open, nil
-		},
+		WatchFuncWithContext: nodes.Watch,
 	}, s)
-	// New nodes wait while there is no watch, so the usual back-off of up to a minute is too long.
+	// A replica that starts during an outage cannot issue until it has listed, so the usual back-off of up to a minute is too long.
 	cache.NewReflectorWithOptions(source, &corev1.Node{}, s, cache.ReflectorOptions{
-		Name: "nodes", Backoff: &wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Cap: 2 * time.Second, Steps: 4, Jitter: 0.5},
+		Name: "nodes", Backoff: &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Cap: 4 * time.Second, Steps: 4, Jitter: 0.5},
 	}).RunWithContext(ctx)
-}
-
-// A nodeWatch is stopped by the reflector as soon as it ends.
-type nodeWatch struct {
-	watch.Interface
-	store *nodeStore
-}
-
-func (w *nodeWatch) Stop() {
-	w.store.watch.CompareAndSwap(w, nil)
-	w.Interface.Stop()
 }
 
 // listSlim reads one small page, and drops the bulk of each Node at once. Left alone, a reflector

@@ -54,8 +54,8 @@ type View struct {
 	// factsRead is set once the facts have come from the API in this run. factsErr is of the last attempt.
 	factsRead atomic.Bool
 	factsErr  atomic.Pointer[error]
-	// progress fires after each contact, and when a watch opens.
-	contactWanted, progress loop.Signal
+	// ContactChanged fires when the API stops or starts answering.
+	ContactChanged loop.Signal
 }
 
 // NewView returns a view that knows what the last run saved.
@@ -76,7 +76,7 @@ func (v *View) Run(ctx context.Context) {
 		loop.Reconcile(ctx, v.Log, "reading the API server's certificate", factsInterval, nil, func(context.Context) error { return v.readAPIServerCert() })
 	})
 	if v.API != nil {
-		running.Go(func() { v.nodes.follow(ctx, v.API.Client.CoreV1().Nodes(), v.progress.Fire) })
+		running.Go(func() { v.nodes.follow(ctx, v.API.Client.CoreV1().Nodes()) })
 		running.Go(func() { v.keepInContact(ctx) })
 		running.Go(func() { loop.Reconcile(ctx, v.Log, "reading the cluster's settings", factsInterval, nil, v.readFacts) })
 		running.Go(func() {
@@ -114,7 +114,7 @@ func (v *View) Nodes() []fleet.Node {
 	return nodes
 }
 
-// LastKnown returns the Nodes that have any of names. Only Confirm can say that they are current.
+// LastKnown returns the Nodes that have any of names. They may be out of date.
 func (v *View) LastKnown(names []string) (nodes []policy.NodeReadiness) {
 	synced := v.nodes.listed.Load()
 	for _, name := range names {
@@ -155,4 +155,12 @@ func (v *View) Facts(orders policy.Orders, now time.Time) *policy.Facts {
 	return &policy.Facts{Now: now, Orders: orders, ServiceCIDRs: f.serviceCIDRs, APIServer: policy.Names{
 		DNS: slices.Concat(f.served.DNS, f.onDisk.DNS), IPs: slices.Concat(f.served.IPs, f.onDisk.IPs),
 	}}
+}
+
+// OtherReplicas returns the addresses that RememberReplicas was last given, in this run or an earlier one. It is nil if there has been no such call.
+func (v *View) OtherReplicas() []string { return v.facts.Load().otherReplicas }
+
+// RememberReplicas keeps where the other replicas are, for when their Leases cannot be read.
+func (v *View) RememberReplicas(addresses []string) {
+	v.update(func(f *facts) { f.otherReplicas = append([]string{}, addresses...) })
 }

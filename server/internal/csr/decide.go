@@ -61,7 +61,7 @@ func (c *Controller) decideVirtual(ctx context.Context, virtual *policy.VirtualK
 	facts *policy.Facts, record *audit.Record,
 ) (policy.Grant, error) {
 	nodes := realNodes{c.Nodes, c.Inventory}
-	if err := c.Nodes.Confirm(ctx); err != nil {
+	if err := c.Nodes.InContact(); err != nil {
 		return policy.Grant{}, refusal.New(refusal.ClusterUnavailable, "the server cannot see the cluster's Nodes").Because(err)
 	}
 	checked, err := policy.CheckVirtualRequest(virtual, apiRequestOf(request), nodes)

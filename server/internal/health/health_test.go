@@ -24,7 +24,7 @@ func TestAPartThatHangsCountsAsFailedAndHidesNoOther(t *testing.T) {
 				}
 				return nil
 			}},
-			Check{Part: Inventory, Outside: true, Try: func(context.Context) error { return expect.True(!fail.Load(), "EC2") }},
+			Check{Part: Inventory, Try: func(context.Context) error { return expect.True(!fail.Load(), "EC2") }},
 		)
 		expect.Equal(t, len(m.Problems()), 2) // no evidence yet
 		go m.Run(t.Context())

@@ -42,8 +42,8 @@ type Check struct {
 	Try func(context.Context) error
 	// Wake, if set, brings the next Try forward.
 	Wake *loop.Signal
-	// Outside marks a Try of a service that all replicas depend on.
-	Outside bool
+	// Outside, if set, says whether an error of Try is an outage of a service that all replicas depend on.
+	Outside func(error) bool
 }
 
 // A Problem is a reason why the replica cannot issue.
@@ -90,7 +90,7 @@ func (m *Monitor) Problems() (problems []Problem) {
 		case tried == nil:
 			problem.Err = fmt.Errorf("the %s check: %w", check.Part, ErrUntried)
 		default:
-			problem.Err, problem.Outside = *tried, check.Outside
+			problem.Err, problem.Outside = *tried, check.Outside != nil && check.Outside(*tried)
 		}
 		if problem.Err != nil {
 			problems = append(problems, problem)

@@ -83,10 +83,20 @@ func (p *Pipeline) decide(ctx context.Context, m *machine.Machine, r policy.Requ
 	if reason := refusal.ReasonOf(err); reason != refusal.ClusterUnavailable && reason != refusal.KeyProofRequired {
 		return grant, keyCheck, err
 	}
-	if cause := p.view.Confirm(ctx); cause != nil {
+	var cause error
+	if e.Nodes, cause = p.view.ReadAfresh(ctx, m.NodeNames()); cause != nil {
 		return policy.Grant{}, "", refusal.From(err).Because(cause)
 	}
-	e.Nodes, e.View = p.view.LastKnown(m.NodeNames()), policy.Current
+	e.View = policy.Current
+	if grant, keyCheck, err = p.policy.GrantAgent(m, r, e, facts); keyCheck != policy.KeyWaived {
+		return grant, keyCheck, err
+	}
+	// An admin may have ended the waiver while this replica could not follow the keyset.
+	keys, _, cause := p.signer.keeper.Refresh(ctx)
+	if cause != nil {
+		return policy.Grant{}, "", refusal.New(refusal.KeysetUnavailable, "the server cannot see whether the waiver for %s still stands", m.ID).Because(cause)
+	}
+	facts.Orders = keys.Orders
 	return p.policy.GrantAgent(m, r, e, facts)
 }
 

@@ -25,13 +25,19 @@ var ErrOverLimit = errors.New("is over a limit on YAML")
 
 // Check returns nil if data, which has been through textfile.Normalize, is safe to decode. It may still be malformed.
 func Check(data []byte) error {
-	// Counted before parsing, since parsing is the cost. Every value comes with one of these marks.
+	// Counted before parsing, since parsing is the cost. Every value or comment comes with one of these marks.
 	marks := 0
-	for _, mark := range []string{",", ":", "[", "{", "?", "- ", "-\t", "-\n", "-\u0085", "-\u2028", "-\u2029"} {
+	for _, mark := range []string{",", ":", "[", "{", "?", "- ", "-\t", "-\n", "-\u0085", "-\u2028", "-\u2029", "#"} {
 		marks += bytes.Count(data, []byte(mark))
 	}
 	if marks > maxValues {
 		return fmt.Errorf("%w: it has more than %d values", ErrOverLimit, maxValues)
+	}
+	// The parser copies a directive's prefix into each value that uses it. No file of Kubernetes has one.
+	for _, lineEnd := range []string{"\n", "\r", "\u0085", "\u2028", "\u2029"} {
+		if bytes.HasPrefix(data, []byte("%TAG")) || bytes.Contains(data, []byte(lineEnd+"%TAG")) {
+			return fmt.Errorf("%w: it has a %%TAG directive", ErrOverLimit)
+		}
 	}
 	m := meter{anchors: map[*yaml.Node]extent{}}
 	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {

@@ -24,6 +24,8 @@ func TestLimits(t *testing.T) {
 		"with a flaw at the end": {wide + "]", "cannot be measured"},
 		"aliases of aliases":     {laughs, "aliases expand"},
 		"merges":                 {"a: &a {k: " + strings.Repeat("x", 100_000) + "}\nb: [" + strings.Repeat("{<<: *a},", 100) + "]", "aliases expand"},
+		"a tag's prefix":         {"%TAG !a! x\n---\n[!a!b c]", "%TAG"},
+		"many comments":          {strings.Repeat("#\n", 300_000), "more than 200000 values"},
 		"a cycle":                {"a: &a [*a]", "contains itself"},
 		"deep":                   {strings.Repeat("[", 200) + strings.Repeat("]", 200), "nested"},
 		"deeper":                 {strings.Repeat("- ", 50_000), "nested"},

@@ -205,6 +205,11 @@ func (f *Finder) take() (ask func(context.Context), more bool) {
 
 func (f *Finder) askByFilter(ctx context.Context, batch []*question) {
 	values := distinct(batch, func(q *question) string { return q.Value })
+	if batch[0].Conclusive() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, filterTimeout)
+		defer cancel()
+	}
 	found, err := f.describe(ctx, filtered(batch[0].Filter, values), batch[0].Conclusive())
 	if err == nil || awsconf.Throttled(err) {
 		f.answer(batch, found, err)

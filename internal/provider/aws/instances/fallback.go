@@ -19,7 +19,11 @@ import (
 // While an Availability Zone is disrupted, EC2 fails every call that names no instance IDs, or names one in that
 // zone. So a batch whose filter fails is asked for by its IDs, and halved until each failure is one instance's own.
 
-const avoidFiltersFor = 30 * time.Second
+const (
+	avoidFiltersFor = 30 * time.Second
+	// filterTimeout leaves an asker, and the health check, time for the call by ID.
+	filterTimeout = 4 * time.Second
+)
 
 var namedID = regexp.MustCompile(`i-[0-9a-f]+`)
 

@@ -15,8 +15,12 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/aws/arn"
+	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/service/kms"
 	"github.com/aws/aws-sdk-go-v2/service/kms/types"
+
+	"github.com/kubeletca/kubelet-ca/internal/provider"
+	"github.com/kubeletca/kubelet-ca/internal/provider/aws/awsconf"
 )
 
 const (
@@ -90,6 +94,9 @@ func (k *kmsKey) sign(ctx context.Context, message []byte, kind types.MessageTyp
 		SigningAlgorithm: types.SigningAlgorithmSpec(family + strings.ReplaceAll(opts.HashFunc().String(), "-", "_")),
 	})
 	if err != nil {
+		if reply, ok := errors.AsType[*awshttp.ResponseError](err); !ok || reply.HTTPStatusCode()/100 != 4 || awsconf.Throttled(err) {
+			err = fmt.Errorf("%w: %w", provider.ErrOutage, err)
+		}
 		return nil, err
 	}
 	return out.Signature, nil

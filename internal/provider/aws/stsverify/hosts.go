@@ -40,15 +40,18 @@ func routesFor(ctx context.Context, config aws.Config, own url.URL, extra []stri
 		routes[stsproof.GlobalHost] = direct(stsproof.GlobalHost)
 	}
 	named := sts.NewFromConfig(config).Options().BaseEndpoint != nil
-	if !named && own.Host != plain {
-		// The server is set to use the FIPS or the dual-stack endpoint, and may be unable to reach any other.
-		for host := range routes {
-			routes[host] = route{endpoint: own, signAgain: host != own.Host}
+	// A server that is set to use the FIPS or the dual-stack endpoint may be unable to reach any other.
+	particular := !named && own.Host != plain
+	for host, way := range routes {
+		// A proof for the global endpoint is signed for another region, so only that endpoint would accept it.
+		if way.signAgain = particular && host != own.Host; particular && host != stsproof.GlobalHost {
+			way.endpoint = own
 		}
+		routes[host] = way
 	}
 	for _, host := range append([]string{own.Host}, extra...) {
 		host = strings.TrimSuffix(strings.ToLower(host), ":443")
-		routes[host] = direct(host)
+		routes[host] = route{endpoint: direct(host).endpoint, signAgain: routes[host].signAgain}
 	}
 	if named {
 		for host := range routes {

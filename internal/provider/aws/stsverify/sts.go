@@ -2,6 +2,7 @@
 package stsverify
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -139,11 +140,12 @@ func (s *Verifier) relayTo(endpoint url.URL, p *pb.IdentityProof, binding stspro
 }
 
 func (s *Verifier) send(ctx context.Context, call relay) (string, error) {
+	var last error // says more than that its retry ran out of time
 	for attempt := 1; ; attempt++ {
 		turn := s.pacer.Reserve()
 		if turn.Delay() > maxQueueing {
 			turn.Cancel()
-			return "", refusal.New(refusal.Overloaded, "too many requests are waiting for STS")
+			return "", cmp.Or[error](last, refusal.New(refusal.Overloaded, "too many requests are waiting for STS"))
 		}
 		wait := turn.Delay()
 		if attempt > 1 {
@@ -151,10 +153,11 @@ func (s *Verifier) send(ctx context.Context, call relay) (string, error) {
 		}
 		if err := sleep(ctx, wait); err != nil {
 			turn.Cancel()
-			return "", refusal.New(refusal.Overloaded, "the request ended while it waited for STS").Because(err)
+			return "", cmp.Or[error](last, refusal.New(refusal.Overloaded, "the request ended while it waited for STS").Because(err))
 		}
 		caller, err := s.call(ctx, call)
 		s.observe(err)
+		last = err
 		// Throttling passes, and a kept-alive connection may just have been closed.
 		if passing := awsconf.Throttled(err) || errors.Is(err, errConnection); !passing || attempt == maxAttempts {
 			return caller, err

@@ -1,6 +1,7 @@
 package stsverify
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/credentials"
 	"golang.org/x/time/rate"
 
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
@@ -133,4 +135,16 @@ func TestLittleOfAnOversizedReplyIsRead(t *testing.T) {
 	}))
 	defer server.Close()
 	expect.Error(t, verify(t, newSTS(t, server.URL, nil)), "no usable answer")
+}
+
+// Being busy counts as healthy, so a failure must never pass for it.
+func TestAFailureIsReportedEvenIfItsRetryRunsOutOfTime(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	server := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+		cancel()
+		panic(http.ErrAbortHandler)
+	}))
+	defer server.Close()
+	_, err := newSTS(t, server.URL, nil).Check(ctx, credentials.NewStaticCredentialsProvider("id", "secret", ""))
+	expect.Equal(t, refusal.ReasonOf(err), refusal.STSUnavailable)
 }

@@ -1,0 +1,80 @@
+package server
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/nodeconn"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+	"github.com/kubeletca/kubelet-ca/server/internal/loop"
+)
+
+const (
+	peerTimeout = 2 * time.Second
+	// forgetPeerAfter covers a replica that has no Lease only because it is restarting.
+	forgetPeerAfter = 10 * time.Minute
+)
+
+// rememberPeers keeps the other replicas' addresses in the view until ctx ends.
+func (s *Server) rememberPeers(ctx context.Context) {
+	lastSeen := map[string]time.Time{}
+	for _, address := range s.view.OtherReplicas() {
+		lastSeen[address] = time.Now()
+	}
+	loop.Every(ctx, replica.RenewEvery, nil, func() {
+		others, err := s.otherReplicas(ctx)
+		if err != nil {
+			return // the cluster check says why
+		}
+		for i := range others {
+			lastSeen[others[i].Address] = time.Now()
+		}
+		maps.DeleteFunc(lastSeen, func(_ string, seen time.Time) bool { return time.Since(seen) > forgetPeerAfter })
+		s.view.RememberReplicas(slices.Sorted(maps.Keys(lastSeen)))
+	})
+}
+
+func (s *Server) otherReplicas(ctx context.Context) ([]replica.Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, peerTimeout)
+	defer cancel()
+	live, err := s.leases().Live(ctx, s.clock.Now())
+	return slices.DeleteFunc(live, func(r replica.Status) bool { return r.Name == s.config.Replica }), err
+}
+
+// noOtherCanIssue needs evidence: the others' Leases or, with no API to read those from, their own word.
+func (s *Server) noOtherCanIssue(ctx context.Context) bool {
+	if s.api == nil {
+		return true
+	}
+	others, err := s.otherReplicas(ctx)
+	if err == nil {
+		return !slices.ContainsFunc(others, func(r replica.Status) bool { return r.Issues() })
+	}
+	addresses := s.view.OtherReplicas()
+	if addresses == nil {
+		return s.config.Keyset.Store == serverconfig.Directory // which is for one server
+	}
+	return !slices.ContainsFunc(addresses, func(address string) bool { return !s.saysItCannotIssue(ctx, address) })
+}
+
+func (s *Server) saysItCannotIssue(ctx context.Context, address string) (cannot bool) {
+	keys := s.keeper.Current()
+	if keys == nil {
+		return false
+	}
+	dialer, err := nodeconn.New(nodeconn.Options{Servers: []string{address}, Roots: keys.Bundle(), Now: s.clock.Now})
+	if err != nil {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, peerTimeout)
+	defer cancel()
+	return dialer.Call(ctx, func(ctx context.Context, peer pb.NodeServiceClient) error {
+		response, err := peer.GetTrustBundle(ctx, &pb.GetTrustBundleRequest{})
+		cannot = response.GetCannotIssue()
+		return err
+	}) == nil && cannot
+}

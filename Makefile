@@ -13,7 +13,7 @@ export PATH := $(TOOLS_DIR)/bin:$(PATH)
 export CGO_ENABLED := 0
 export GOFLAGS := -trimpath -buildvcs=false
 
-.PHONY: build demo test lint generate compat e2e hosts bench fuzz mutants dist record-release clean
+.PHONY: build demo tools test lint generate compat e2e hosts bench fuzz mutants dist record-release clean
 
 build:
 	go build -ldflags '-X $(MODULE)/internal/config/version.stamp=$(VERSION)' -o bin/ ./cmd/...
@@ -22,9 +22,15 @@ demo:
 	@go build -o bin/ ./cmd/kubelet-ca-demo
 	@bin/kubelet-ca-demo --dir bin/demo
 
+tools:
+	@for suite in $(SUITES); do test/tools/install.sh "$$suite" || exit 1; done
+
+# These are most of what the race detector has to compile, and the tests spend little time in them.
+QUICKLY := -gcflags=all=-dwarf=false $(foreach big,k8s.io/... github.com/aws/aws-sdk-go-v2/service/...,'-gcflags=$(big)=-N -l -dwarf=false')
+
 # lint runs go vet, which would otherwise analyse every dependency again for each set of flags.
 test:
-	CGO_ENABLED=$(HAVE_CGO) go test -vet=off $(if $(filter 1,$(HAVE_CGO)),-race) $(TESTFLAGS) ./...
+	CGO_ENABLED=$(HAVE_CGO) go test -vet=off $(if $(filter 1,$(HAVE_CGO)),-race $(QUICKLY)) $(TESTFLAGS) ./...
 
 GENERATED := proto/kubeletca/v1/*.pb.go docs/commands.md docs/configuration.md docs/refusals.md deploy/manifests/*.yaml
 RENDER := helm template kubelet-ca deploy/helm/kubelet-ca --namespace kube-system --values deploy/manifests/values.yaml
@@ -47,7 +53,8 @@ lint:
 
 e2e: build
 	test/tools/install.sh e2e
-	go test -vet=off -tags e2e -count 1 -timeout 20m -p 1 -parallel 3 $(TESTFLAGS) ./test/e2e ./test/faults ./test/kubeadm ./test/dist
+	go test -vet=off -tags e2e -count 1 -timeout 20m -p 2 -parallel 3 $(TESTFLAGS) ./test/e2e ./test/kubeadm ./test/dist
+	go test -vet=off -tags e2e -count 1 -timeout 20m -parallel 7 $(TESTFLAGS) ./test/faults
 	go test -vet=off -tags e2e -count 1 -run Secret $(TESTFLAGS) ./server/internal/keyset
 	cd deploy/dist && go test ./...
 

@@ -18,9 +18,11 @@ func TestInstall(t *testing.T) {
 		c.checkSecurityGroups()
 
 		c.Step("a control-plane host with no agent joins a cluster whose kube-apiserver has the flag")
-		c.launch(vpc.ControlPlane).Join()
+		second := c.launch(vpc.ControlPlane)
+		second.Join()
 		c.awaitServers(version, version)
 		c.awaitVerdict("ok")
+		c.freezeAPIServer(second)
 		c.awaitLogsAndExec()
 
 		c.rotate()
@@ -59,6 +61,17 @@ func TestOldestKubernetes(t *testing.T) {
 		c.readBundleOnNewHost(second)
 		c.awaitVerified()
 	})
+}
+
+// freezeAPIServer checks that the server on a host whose kube-apiserver hangs goes on through the other host's.
+func (c *cluster) freezeAPIServer(m *vpc.Machine) {
+	c.Step("one host's kube-apiserver hangs")
+	m.Until("grep '\"apiServers\":[^]]*" + c.first.IP + "' /var/lib/kubelet-ca/cluster-cache.json")
+	pid := strings.TrimSpace(m.Until("pidof kube-apiserver"))
+	m.Sh("kill -STOP " + pid)
+	m.Until("cat /var/log/pods/kube-system_kubelet-ca-*/server/*.log", "moving to another API server")
+	m.Until(`[ "$(curl --silent http://127.0.0.1:8448/readyz)" = ok ]`)
+	m.Sh("kill -CONT " + pid)
 }
 
 // installOnRunningCluster is the main path: install, move two nodes, verify every hop, and add a node from user data.

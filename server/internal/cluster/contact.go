@@ -27,6 +27,8 @@ const (
 	secondChance = time.Second
 	// readTimeout ends the reads that a request waits for.
 	readTimeout = 4 * time.Second
+	// maxReading is how many requests may be reading their Nodes at once, so that a storm of them is no storm for the API server.
+	maxReading = 32
 )
 
 // A contact is the outcome of one attempt to read the API.
@@ -103,6 +105,12 @@ func (v *View) readNode(ctx context.Context, name string) (nodes []policy.NodeRe
 func (v *View) ReadAfresh(ctx context.Context, names []string) ([]policy.NodeReadiness, error) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
+	select {
+	case v.reading <- struct{}{}:
+		defer func() { <-v.reading }()
+	case <-ctx.Done():
+		return nil, errors.New("too many requests are waiting for the API server")
+	}
 	found := make([][]policy.NodeReadiness, len(names))
 	var reads errgroup.Group
 	for i, name := range names {

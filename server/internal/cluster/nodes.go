@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/kubernetes"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
 
@@ -24,6 +25,7 @@ const byAddress = "address"
 // A nodeStore follows the Nodes.
 type nodeStore struct {
 	cache.Indexer
+	reduce cache.TransformFunc
 	listed atomic.Bool
 }
 
@@ -35,19 +37,20 @@ type storedNode struct {
 
 // newNodeStore calls changed for each Node that is added or updated.
 func newNodeStore(changed func()) *nodeStore {
-	return &nodeStore{Indexer: cache.NewIndexer(cache.MetaNamespaceKeyFunc, cache.Indexers{byAddress: func(object any) ([]string, error) {
-		if n, ok := object.(*storedNode); ok && n.Machine {
-			return dialledAddresses(&n.Node), nil
-		}
-		return nil, nil
-	}}, cache.WithTransformer(func(object any) (any, error) {
+	reduce := func(object any) (any, error) {
 		whole, ok := object.(*corev1.Node)
 		if !ok {
 			return object, nil
 		}
 		changed()
 		return &storedNode{metav1.ObjectMeta{Name: whole.Name}, fleet.FromObject(whole)}, nil
-	}))}
+	}
+	return &nodeStore{reduce: reduce, Indexer: cache.NewIndexer(cache.MetaNamespaceKeyFunc, cache.Indexers{byAddress: func(object any) ([]string, error) {
+		if n, ok := object.(*storedNode); ok && n.Machine {
+			return dialledAddresses(&n.Node), nil
+		}
+		return nil, nil
+	}}, cache.WithTransformer(reduce))}
 }
 
 // Replace implements cache.ReflectorStore.
@@ -59,17 +62,18 @@ func (s *nodeStore) Replace(nodes []any, resourceVersion string) error {
 	return err
 }
 
-// IsWatchListSemanticsUnSupported has the reflector use listSlim. Streaming, it would hold every Node whole until the last.
-func (*nodeStore) IsWatchListSemanticsUnSupported() bool { return true }
+// Transformer implements cache.TransformingStore, so that the reflector never holds all Nodes whole.
+func (s *nodeStore) Transformer() cache.TransformFunc { return s.reduce }
 
 // follow runs until ctx ends.
-func (s *nodeStore) follow(ctx context.Context, nodes typedcorev1.NodeInterface) {
+func (s *nodeStore) follow(ctx context.Context, client kubernetes.Interface) {
+	nodes := client.CoreV1().Nodes()
 	source := cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
 			return listSlim(ctx, nodes, o)
 		},
 		WatchFuncWithContext: nodes.Watch,
-	}, s)
+	}, client)
 	// A replica that starts during an outage cannot issue until it has listed, so the usual back-off of up to a minute is too long.
 	cache.NewReflectorWithOptions(source, &corev1.Node{}, s, cache.ReflectorOptions{
 		Name: "nodes", Backoff: &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Cap: 4 * time.Second, Steps: 4, Jitter: 0.5},
@@ -77,7 +81,7 @@ func (s *nodeStore) follow(ctx context.Context, nodes typedcorev1.NodeInterface)
 }
 
 // listSlim reads one small page, and drops the bulk of each Node at once. Left alone, a reflector
-// asks for all Nodes in one reply, which at 5,000 takes over 100 MB to decode.
+// that cannot stream asks for all Nodes in one reply, which at 5,000 takes over 100 MB to decode.
 func listSlim(ctx context.Context, nodes typedcorev1.NodeInterface, o metav1.ListOptions) (*corev1.NodeList, error) {
 	page, err := nodes.List(ctx, metav1.ListOptions{Limit: 250, Continue: o.Continue})
 	if err != nil {

@@ -47,6 +47,7 @@ type View struct {
 	remembered map[string]policy.NodeReadiness
 	dirty      atomic.Bool
 
+	reading chan struct{}
 	// contact is the outcome of the last attempt to reach the API, or nil before the first.
 	contact atomic.Pointer[contact]
 	// reached is set once the API has answered, in this run or an earlier one.
@@ -60,7 +61,7 @@ type View struct {
 
 // NewView returns a view that knows what the last run saved.
 func NewView(o Options) (*View, error) {
-	v := &View{Options: o}
+	v := &View{Options: o, reading: make(chan struct{}, maxReading)}
 	v.nodes = newNodeStore(func() { v.dirty.Store(true) })
 	v.facts.Store(&facts{})
 	if v.reached.Store(o.Installed); o.API != nil {
@@ -76,7 +77,7 @@ func (v *View) Run(ctx context.Context) {
 		loop.Reconcile(ctx, v.Log, "reading the API server's certificate", factsInterval, nil, func(context.Context) error { return v.readAPIServerCert() })
 	})
 	if v.API != nil {
-		running.Go(func() { v.nodes.follow(ctx, v.API.Client.CoreV1().Nodes()) })
+		running.Go(func() { v.nodes.follow(ctx, v.API.Client) })
 		running.Go(func() { v.keepInContact(ctx) })
 		running.Go(func() { loop.Reconcile(ctx, v.Log, "reading the cluster's settings", factsInterval, nil, v.readFacts) })
 		running.Go(func() {

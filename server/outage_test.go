@@ -16,6 +16,7 @@ import (
 	k8stesting "k8s.io/client-go/testing"
 
 	"github.com/kubeletca/kubelet-ca/client"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
@@ -103,4 +104,37 @@ func TestAWaiverCountsOnlyWhileTheKeysetCanBeRead(t *testing.T) {
 	testpki.Write(t, filepath.Join(c.Config.StateDir, "keyset.json"), "{")
 	_, err := c.Issue(node.Credentials, client.Request{})
 	expect.Error(t, err, "KEYSET_UNAVAILABLE", "still stands")
+}
+
+func TestAWaiverThatEndsWhileARequestWaitsDoesNotCount(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	node := c.Launch()
+	c.makeReady(node)
+	allow := func(d time.Duration) {
+		testpki.Must(c.rpc.AllowNodes(t.Context(), &pb.AllowNodesRequest{All: true, Duration: durationpb.New(d)}))
+	}
+	c.api.PrependReactor("list", "nodes", func(action k8stesting.Action) (bool, runtime.Object, error) {
+		if action.(k8stesting.ListActionImpl).ListOptions.FieldSelector == "metadata.name="+node.ID {
+			allow(0)
+		}
+		return false, nil, nil
+	})
+	c.start()
+	allow(time.Hour)
+	_, err := c.Issue(node.Credentials, client.Request{})
+	expect.Error(t, err, "KEY_PROOF_REQUIRED")
+}
+
+// Its keyset came from the API, so there is a cluster.
+func TestAReplicaThatLostItsClusterCacheStillAsksForTheKeyProof(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	c.Config.Keyset.Store = serverconfig.Secret
+	down := c.failWhile("*", "*")
+	c.start().Stop()
+	down.Store(true)
+	expect.OK(t, os.Remove(filepath.Join(c.Config.StateDir, "cluster-cache.json")))
+	_, err := c.Start().Issue(c.Launch().Credentials, client.Request{})
+	expect.Error(t, err, "KUBERNETES_UNAVAILABLE", "cannot see whether")
 }

@@ -52,6 +52,8 @@ func startAPIServer(t *testing.T, cert testpki.Pair, others ...*apiServer) *apiS
 		switch {
 		case s.hangs.Load():
 			<-r.Context().Done()
+		case r.URL.Query().Has("sendInitialEvents"): // as before Kubernetes 1.32
+			w.WriteHeader(http.StatusUnprocessableEntity)
 		case r.URL.Query().Get("watch") == "true":
 			_ = http.NewResponseController(w).Flush()
 			<-r.Context().Done()

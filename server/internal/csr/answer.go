@@ -122,17 +122,21 @@ func (c *Controller) issue(ctx context.Context, request *certsv1.CertificateSign
 
 // signOnce reuses the certificate of a write that failed, for as long as it is what would be signed now.
 func (c *Controller) signOnce(ctx context.Context, grant policy.Grant, record *audit.Record, n *note) ([]byte, error) {
-	keys, _, err := c.Pipeline.Facts(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if n.signed == nil || keys.Active().Outdated(n.signed[0], c.Now()) || c.checkWritten(ctx, pkiutil.EncodeCertificates(n.signed...), grant) != nil {
-		issued, err := c.Pipeline.Sign(grant, record)
+	if n.signed != nil {
+		keys, _, err := c.Pipeline.Facts(ctx)
 		if err != nil {
 			return nil, err
 		}
-		n.signed = issued.Chain
+		earlier := pkiutil.EncodeCertificates(n.signed...)
+		if !keys.Active().Outdated(n.signed[0], c.Now()) && c.checkWritten(ctx, earlier, grant) == nil {
+			return earlier, nil
+		}
 	}
+	issued, err := c.Pipeline.Sign(grant, record)
+	if err != nil {
+		return nil, err
+	}
+	n.signed = issued.Chain
 	return pkiutil.EncodeCertificates(n.signed...), nil
 }
 

@@ -12,6 +12,8 @@ export PATH := $(TOOLS_DIR)/bin:$(PATH)
 # One set of flags for every target, so that they share Go's build cache.
 export CGO_ENABLED := 0
 export GOFLAGS := -trimpath -buildvcs=false
+# The linter caches findings with their absolute paths, so two checkouts must not share a cache.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/.lint-cache
 
 .PHONY: build demo tools test lint generate compat e2e hosts bench fuzz mutants dist record-release clean
 

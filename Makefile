@@ -21,6 +21,7 @@ build:
 	go build -ldflags '-X $(MODULE)/internal/config/version.stamp=$(VERSION)' -o bin/ ./cmd/...
 
 demo:
+	@test -x bin/kubelet-ca-demo || echo 'The first build takes a few minutes.' >&2
 	@go build -o bin/ ./cmd/kubelet-ca-demo
 	@bin/kubelet-ca-demo --dir bin/demo
 
@@ -57,7 +58,7 @@ e2e: build
 	test/tools/install.sh e2e
 	go test -vet=off -tags e2e -count 1 -timeout 20m -p 2 -parallel 3 $(TESTFLAGS) ./test/e2e ./test/kubeadm ./test/dist
 	go test -vet=off -tags e2e -count 1 -timeout 20m -parallel 7 $(TESTFLAGS) ./test/faults
-	go test -vet=off -tags e2e -count 1 -run Secret $(TESTFLAGS) ./server/internal/keyset
+	go test -vet=off -tags e2e -count 1 -run 'Secret$$|OpenSSL' $(TESTFLAGS) ./server/internal/keyset ./server
 	cd deploy/dist && go test ./...
 
 compat: build

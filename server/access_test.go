@@ -178,11 +178,15 @@ func TestANodeIsNeverAnAdmin(t *testing.T) {
 
 func TestEveryAdminMethodIsGuarded(t *testing.T) {
 	c, service := newRBACCluster(t), pb.AdminService_ServiceDesc
-	if len(service.Streams) > 0 {
-		t.Errorf("%s is a stream, and access is checked only for unary calls", service.Streams[0].StreamName)
-	}
+	var methods []string
 	for _, method := range service.Methods {
-		name, forReader := "/"+service.ServiceName+"/"+method.MethodName, refusal.NotAdmin
+		methods = append(methods, method.MethodName)
+	}
+	for _, stream := range service.Streams {
+		methods = append(methods, stream.StreamName) // on the wire, a unary call is a stream of one
+	}
+	for _, method := range methods {
+		name, forReader := "/"+service.ServiceName+"/"+method, refusal.NotAdmin
 		if name == pb.AdminService_GetStatus_FullMethodName {
 			forReader = ""
 		}

@@ -17,20 +17,22 @@ import (
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
+func checkInWith(t *testing.T, bed *testbed.Bed, pair testpki.Pair, age time.Duration) error {
+	report := testpki.Must(proto.Marshal(&pb.AgentReport{SignedAt: timestamppb.New(time.Now().Add(-age))}))
+	keyProof := testpki.Must(proof.SignKey([]*x509.Certificate{pair.Cert}, pair.Key, proof.ForCheckIn, sandbox.Cluster, report))
+	_, err := pb.NewNodeServiceClient(dial(t, bed)).CheckIn(t.Context(), &pb.CheckInRequest{Report: report, KeyProof: keyProof})
+	return err
+}
+
 // A report can halt a reissue, so only a node that holds a live certificate may make one.
 func TestCheckIn(t *testing.T) {
 	bed := testbed.New(t).Start()
-	node, service, admin := bed.Launch(), pb.NewNodeServiceClient(dial(t, bed)), bed.Admin()
+	node, admin := bed.Launch(), bed.Admin()
 	issue := func() testpki.Pair {
 		cert := bed.MustIssue(node)
 		return testpki.Pair{Cert: cert.Chain[0], Key: cert.Key}
 	}
-	checkIn := func(pair testpki.Pair, age time.Duration) error {
-		report := testpki.Must(proto.Marshal(&pb.AgentReport{SignedAt: timestamppb.New(time.Now().Add(-age))}))
-		keyProof := testpki.Must(proof.SignKey([]*x509.Certificate{pair.Cert}, pair.Key, proof.ForCheckIn, sandbox.Cluster, report))
-		_, err := service.CheckIn(t.Context(), &pb.CheckInRequest{Report: report, KeyProof: keyProof})
-		return err
-	}
+	checkIn := func(pair testpki.Pair, age time.Duration) error { return checkInWith(t, bed, pair, age) }
 	own := issue()
 	asNode := func(c *x509.Certificate) { c.Subject = own.Cert.Subject }
 	expect.OK(t, checkIn(own, 0))

@@ -1,14 +1,19 @@
 package server_test
 
 import (
+	"errors"
 	"fmt"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	k8stesting "k8s.io/client-go/testing"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
@@ -114,6 +119,10 @@ func TestAVerifierCountsOnlyIfItReadsTheCurrentBundle(t *testing.T) {
 	wantBlockers(t, c.planRetirement(true), nil)
 
 	want := map[string]string{}
+	// With no word on where the real one is, a Pod in any namespace could be it.
+	c.api.Dynamic.PrependReactor("get", "apiservices", func(k8stesting.Action) (bool, runtime.Object, error) {
+		return true, nil, errors.New("forbidden")
+	})
 	for i, tc := range []struct {
 		namespace, node string
 		volume          corev1.VolumeSource
@@ -138,4 +147,21 @@ func TestAVerifierCountsOnlyIfItReadsTheCurrentBundle(t *testing.T) {
 		}
 	}
 	wantBlockers(t, c.planRetirement(true), want)
+}
+
+func TestATenantsPodDoesNotCloseTheVerifierGate(t *testing.T) {
+	c := newCluster(t).start().rotated()
+	c.addVerifier("kube-apiserver", time.Now(), corev1.VolumeSource{})
+	for _, namespace := range []string{"tenant", "monitoring"} {
+		expect.OK(t, c.api.Tracker().Add(&corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "pod", Labels: map[string]string{"k8s-app": "metrics-server"}},
+			Spec:       corev1.PodSpec{Containers: []corev1.Container{{}}},
+		}))
+	}
+	wantBlockers(t, c.planRetirement(true), nil)
+	service := &unstructured.Unstructured{}
+	expect.OK(t, service.UnmarshalJSON([]byte(`{"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService",
+		"metadata": {"name": "v1beta1.metrics.k8s.io"}, "spec": {"service": {"namespace": "monitoring", "name": "metrics-server"}}}`)))
+	testpki.Must(c.api.Dynamic.Resource(kube.APIServices()).Create(t.Context(), service, metav1.CreateOptions{}))
+	wantBlockers(t, c.planRetirement(true), map[string]string{"monitoring/pod": "is not the published bundle"})
 }

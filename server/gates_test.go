@@ -5,8 +5,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"net"
-	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -16,7 +14,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/client-go/kubernetes/fake"
 	k8stesting "k8s.io/client-go/testing"
 
 	"github.com/kubeletca/kubelet-ca/client"
@@ -25,6 +22,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/kubesim"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
@@ -35,18 +33,14 @@ import (
 type cluster struct {
 	*testbed.Bed
 	t   *testing.T
-	api *fake.Clientset
+	api kubesim.API
 	rpc pb.AdminServiceClient
 }
 
 func newCluster(t *testing.T) *cluster {
 	t.Helper()
 	c := &cluster{Bed: testbed.New(t), t: t}
-	c.api = fake.NewSimpleClientset(
-		&corev1.Service{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "kubernetes"}, Spec: corev1.ServiceSpec{ClusterIPs: []string{"10.96.0.1"}}},
-		&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "kube-system", Name: "extension-apiserver-authentication"}},
-	)
-	c.Env.Kubernetes = c.api
+	c.api = kubesim.New(&c.Env)
 	return c
 }
 
@@ -58,22 +52,14 @@ func (c *cluster) start() *cluster {
 
 // addNode makes a Ready Node whose kubelet is a loopback listener. With no certificate it hangs up at once.
 func (c *cluster) addNode(name string, age time.Duration, served *tls.Certificate) {
-	listener := testpki.Must(new(net.ListenConfig).Listen(c.t.Context(), "tcp", "127.0.0.1:0"))
-	c.t.Cleanup(func() { _ = listener.Close() })
-	go func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			if served != nil {
-				_ = tls.Server(conn, &tls.Config{Certificates: []tls.Certificate{*served}, MinVersion: tls.VersionTLS12}).HandshakeContext(c.t.Context())
-			}
-			_ = conn.Close()
-		}
-	}()
-	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, CreationTimestamp: metav1.NewTime(time.Now().Add(-age))}, Status: corev1.NodeStatus{
-		Addresses:  []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: "127.0.0.1"}},
-		Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}},
-	}}
-	node.Status.DaemonEndpoints.KubeletEndpoint.Port = int32(netip.MustParseAddrPort(listener.Addr().String()).Port())
-	testpki.Must(c.api.CoreV1().Nodes().Create(c.t.Context(), node, metav1.CreateOptions{}))
+	var load func() (tls.Certificate, error)
+	if served != nil {
+		load = func() (tls.Certificate, error) { return *served, nil }
+	}
+	testpki.Must(c.api.AddKubelet(c.t.Context(), &corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{Name: name, CreationTimestamp: metav1.NewTime(time.Now().Add(-age))},
+		Status:     corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}},
+	}, load))
 }
 
 func served(cert *client.Certificate) *tls.Certificate {
@@ -128,18 +114,18 @@ func TestRetireGateOnAnAutoscaledCluster(t *testing.T) {
 	running, stopped := silent(time.Hour, func(*awssim.Instance) {}), silent(time.Hour, func(in *awssim.Instance) { in.State = "stopped" })
 	notListedYet := silent(time.Minute, hidden)
 	c.addNode("not-on-ec2", time.Hour, nil)
-	// These three can hold no old certificate.
+	unlisted, young := silent(time.Hour, hidden), silent(0, func(in *awssim.Instance) { in.LaunchTime = time.Now().Add(time.Minute) })
 	silent(time.Hour, func(in *awssim.Instance) { in.State = "terminated" })
-	silent(time.Hour, hidden)
-	silent(0, func(in *awssim.Instance) { in.LaunchTime = time.Now().Add(time.Minute) })
 
 	retire := func(options *pb.ChangeOptions) (*pb.Plan, error) {
 		response, err := c.rpc.RetireCA(t.Context(), &pb.RetireCARequest{Options: options})
 		return response.GetPlan(), err
 	}
 	plan := testpki.Must(retire(dryRun()))
-	wantBlockers(t, plan, map[string]string{old.PrivateDNSName: "needs CA", running: "unknown", stopped: "unknown", notListedYet: "unknown", "not-on-ec2": "unknown"})
-	expect.Equal(t, []uint32{plan.GetKubelets().GetTotal(), plan.GetKubelets().GetNeedCa(), plan.GetKubelets().GetUnknown()}, []uint32{10, 1, 4})
+	wantBlockers(t, plan, map[string]string{
+		old.PrivateDNSName: "needs CA", running: "unknown", stopped: "unknown", notListedYet: "unknown", "not-on-ec2": "unknown", unlisted: "unknown", young: "unknown",
+	})
+	expect.Equal(t, []uint32{plan.GetKubelets().GetTotal(), plan.GetKubelets().GetNeedCa(), plan.GetKubelets().GetUnknown()}, []uint32{10, 1, 6})
 
 	c.AWS.Set(awssim.EC2, awssim.Behavior{Fault: awssim.Garbage})
 	expect.Equal(t, len(testpki.Must(retire(dryRun())).GetBlockers()), 8)
@@ -179,8 +165,7 @@ func (c *cluster) addVerifier(component string, started time.Time, volume corev1
 
 func TestWithNoCrossCertificatePromotionWaitsForVerifiers(t *testing.T) {
 	c := newCluster(t)
-	c.CA = testpki.CA("kubernetes", func(ca *x509.Certificate) { ca.MaxPathLen, ca.MaxPathLenZero = 0, true })
-	c.Config.CACert, c.Config.CAKey = c.CA.Files(t)
+	c.UseCA(testpki.CA("kubernetes", testpki.PathLimit(0)))
 	before := time.Now()
 	expect.OK(t, expect.Contains(strings.Join(c.start().stage(&pb.StageCARequest{}).GetNotes(), ""), "path length limit"))
 	waitsFor := func(want ...string) {
@@ -278,8 +263,7 @@ func TestAKeyInKMS(t *testing.T) {
 
 func TestARenewedCertificateOfTheSameKeyReplacesAnExpiredCA(t *testing.T) {
 	c := newCluster(t)
-	c.CA = testpki.CA("kubernetes", testpki.Valid(-time.Hour, time.Minute))
-	c.Config.CACert, c.Config.CAKey = c.CA.Files(t)
+	c.UseCA(testpki.CA("kubernetes", testpki.Valid(-time.Hour, time.Minute)))
 	c.start().Advance(2 * time.Minute)
 	c.CA = testpki.Pair{}.Sign(c.CA.Key, testpki.AsCA("kubernetes"))
 	c.stage(&pb.StageCARequest{Source: &pb.StageCARequest_Imported{Imported: &pb.ImportedCA{Certificates: c.CA.CertPEM(), KeyFile: c.Config.CAKey}}})

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"runtime/debug"
-	"strings"
 	"time"
 
 	"google.golang.org/grpc"
@@ -19,6 +18,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+	"github.com/kubeletca/kubelet-ca/server/internal/admin"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
 )
@@ -47,17 +47,18 @@ func (s *Server) publicServer(healthServer *health.Server) *grpc.Server {
 			MaxConnectionIdle: 15 * time.Second, MaxConnectionAge: time.Minute, MaxConnectionAgeGrace: 5 * time.Minute,
 		}),
 		grpc.ChainUnaryInterceptor(s.recoverPanic, s.limitUnary, s.admin.Intercept),
-		grpc.StreamInterceptor(s.limitStream),
+		grpc.ChainStreamInterceptor(s.limitStream, s.admin.InterceptStream),
 	)
 	pb.RegisterNodeServiceServer(server, &nodeService{
-		cluster: s.config.ClusterName, pipeline: s.pipeline, recorder: s.recorder, keeper: s.keeper, roster: &s.roster, metrics: s.metrics, monitor: s.monitor, now: s.env.Now,
+		cluster: s.config.ClusterName, pipeline: s.pipeline, recorder: s.recorder, keeper: s.keeper, roster: &s.roster,
+		trials: s.trials, metrics: s.metrics, monitor: s.monitor, now: s.env.Now,
 	})
 	s.registerShared(server, healthServer)
 	return server
 }
 
 func (s *Server) socketServer(healthServer *health.Server) *grpc.Server {
-	server := grpc.NewServer(grpc.ChainUnaryInterceptor(s.recoverPanic, s.admin.Intercept))
+	server := grpc.NewServer(grpc.ChainUnaryInterceptor(s.recoverPanic, s.admin.Intercept), grpc.StreamInterceptor(s.admin.InterceptStream))
 	s.registerShared(server, healthServer)
 	return server
 }
@@ -76,7 +77,7 @@ func (s *Server) limit(ctx context.Context, method string) error {
 	door := audit.CheckIn
 	if method == pb.NodeService_Issue_FullMethodName {
 		door = audit.IssueRPC
-	} else if strings.Contains(method, "AdminService") {
+	} else if admin.Owns(method) {
 		door = audit.Admin
 	}
 	record := begin(ctx, door)
@@ -95,6 +96,9 @@ func (s *Server) limitUnary(ctx context.Context, request any, info *grpc.UnarySe
 func (s *Server) limitStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 	if err := s.limit(stream.Context(), info.FullMethod); err != nil {
 		return err
+	}
+	if admin.Owns(info.FullMethod) {
+		return handler(service, stream) // only an admin is read from, and the method has its own limit
 	}
 	return handler(service, &boundedStream{ServerStream: stream})
 }

@@ -3,8 +3,6 @@ package server
 import (
 	"context"
 	"crypto"
-	"crypto/rand"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"slices"
@@ -14,9 +12,11 @@ import (
 	grpchealth "google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/provider"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/health"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
 	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
 )
@@ -28,7 +28,7 @@ func (s *Server) checks() []health.Check {
 	isOutage := func(err error) bool { return errors.Is(err, provider.ErrOutage) }
 	return []health.Check{
 		{Part: health.Signer, Outside: isOutage, Wake: &s.keeper.Changed, Try: s.trySigner, Known: func() error {
-			_, err := s.activeKey()
+			_, _, err := s.activeKey()
 			return err
 		}},
 		{
@@ -59,22 +59,22 @@ func because(what string, cause error) error {
 	return fmt.Errorf("%s: %w", what, cause)
 }
 
-func (s *Server) activeKey() (crypto.Signer, error) {
+func (s *Server) activeKey() (*keyset.Snapshot, crypto.Signer, error) {
 	keys := s.keeper.Current()
 	if keys == nil {
-		return nil, errors.Join(errors.New("no keyset"), s.keeper.StoreError())
+		return nil, nil, errors.Join(errors.New("no keyset"), s.keeper.StoreError())
 	}
-	return keys.Signer(keys.Active(), s.env.Now())
+	key, err := keys.Signer(keys.Active(), s.env.Now())
+	return keys, key, err
 }
 
-// trySigner has the key sign a request for nothing, which is of no use to anyone and is thrown away.
+// trySigner leaves out the nodes' names, since one node that the CA may not sign for must not stop the rest.
 func (s *Server) trySigner(context.Context) error {
-	key, err := s.activeKey()
+	keys, key, err := s.activeKey()
 	if err != nil {
 		return err
 	}
-	_, err = x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, key)
-	return because("the active CA's key cannot sign", err)
+	return s.trials.Sign(keys.Keyset, keys.Active(), key, policy.Names{})
 }
 
 func (s *Server) tryCluster(ctx context.Context) error {

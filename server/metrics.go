@@ -1,23 +1,40 @@
 package server
 
-import "github.com/prometheus/client_golang/prometheus"
+import (
+	"time"
 
-// updateKeysetMetrics never resets the vector, so that no scrape finds it empty.
+	"github.com/prometheus/client_golang/prometheus"
+)
+
 func (s *Server) updateKeysetMetrics() {
 	keys, m := s.keeper.Current(), s.metrics
 	if keys == nil {
 		return
 	}
 	m.Revision.Set(float64(keys.Revision))
-	current := map[[2]string]bool{}
+	cas, crosses := series{}, series{}
 	for _, ca := range keys.Trusted() {
-		current[[2]string{string(ca.ID), string(ca.State)}] = true
-		m.CAExpiry.WithLabelValues(string(ca.ID), string(ca.State)).Set(float64(ca.NotAfter().Unix()))
+		cas[[2]string{string(ca.ID), string(ca.State)}] = ca.NotAfter()
 	}
-	for series := range s.caSeries {
-		if !current[series] {
-			m.CAExpiry.Delete(prometheus.Labels{"id": series[0], "state": series[1]})
+	for id, end := range keys.CrossedUntil(s.env.Now()) {
+		crosses[[2]string{string(id), string(keys.Get(id).State)}] = end
+	}
+	s.caSeries.replace(m.CAExpiry, cas)
+	s.crossSeries.replace(m.CrossExpiry, crosses)
+}
+
+// series are dates, by a CA's ID and state.
+type series map[[2]string]time.Time
+
+// replace never resets the vector, so that no scrape finds it empty.
+func (s *series) replace(vector *prometheus.GaugeVec, current series) {
+	for labels, date := range current {
+		vector.WithLabelValues(labels[:]...).Set(float64(date.Unix()))
+	}
+	for labels := range *s {
+		if _, stays := current[labels]; !stays {
+			vector.DeleteLabelValues(labels[:]...)
 		}
 	}
-	s.caSeries = current
+	*s = current
 }

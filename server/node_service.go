@@ -15,6 +15,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
+	"github.com/kubeletca/kubelet-ca/server/internal/trial"
 )
 
 // issueTimeout bounds a call whose caller set no deadline.
@@ -27,6 +28,7 @@ type nodeService struct {
 	recorder *issuance.Recorder
 	keeper   *keyset.Keeper
 	roster   *agents.Roster
+	trials   *trial.Trials
 	metrics  *metrics.Metrics
 	monitor  *health.Monitor
 	now      func() time.Time
@@ -53,6 +55,7 @@ func (n *nodeService) Issue(ctx context.Context, request *pb.IssueRequest) (*pb.
 	if err != nil {
 		return nil, n.refuse(ctx, record, err)
 	}
+	n.trials.Saw(issued.Chain[0])
 	n.metrics.IssueSeconds.Observe(time.Since(started).Seconds())
 	return &pb.IssueResponse{Chain: rpc.EncodeChain(issued.Chain), TrustBundle: rpc.TrustBundle(issued.Keyset.Bundle(), issued.Keyset.BundleChangedAt)}, nil
 }
@@ -72,6 +75,9 @@ func (n *nodeService) CheckIn(ctx context.Context, request *pb.CheckInRequest) (
 	}
 	if err != nil {
 		return nil, n.refuse(ctx, begin(ctx, audit.CheckIn), err)
+	}
+	if held, err := rpc.ParseChain(request.GetKeyProof().GetChain()[:1]); err == nil { // the roster has verified it
+		n.trials.Saw(held[0])
 	}
 	return response, nil
 }

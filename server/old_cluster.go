@@ -68,7 +68,7 @@ func (s *Server) stopIfOldCluster(ctx context.Context) (stop error) {
 	return stop
 }
 
-// stateIsOfOldCluster reports whether the stored keyset has never held this host's cluster CA, and the cluster shows
+// stateIsOfOldCluster reports whether the stored keyset does not hold this host's cluster CA, and the cluster shows
 // that it is another: by a keyset of its own, or by its age. Anything less is the same cluster with a replaced CA, or
 // one rebuilt for the same nodes. Starting afresh there would forget which CAs are retired and which nodes are denied.
 func (s *Server) stateIsOfOldCluster(ctx context.Context) (bool, error) {
@@ -90,9 +90,10 @@ func (s *Server) stateIsOfOldCluster(ctx context.Context) (bool, error) {
 		case errors.Is(err, keyset.ErrAbsent):
 		case err != nil:
 			return false, err
-		default:
-			// No step removes a CA, so a keyset that lacks the stored one's first is of another line.
-			return holds(current, configured[0]) && !holds(current, stored.CAs[0].Cert()), nil
+		case slices.ContainsFunc(stored.CAs, func(ca *keyset.CA) bool { return holds(current, ca.Cert()) }):
+			return false, nil
+		case holds(current, configured[0]):
+			return true, nil
 		}
 	}
 	// This namespace is made with the cluster, and cannot be deleted.

@@ -125,12 +125,6 @@ func TestStateThatMayBeThisClustersIsKept(t *testing.T) {
 			l.joinCluster(time.Second, testpki.CA("kubernetes"))
 			l.putSecret("{")
 		},
-		"the Secret is of yet another cluster": func(l leftover) {
-			l.joinCluster(time.Second, testpki.CA("kubernetes"))
-			l.putSecret(leaveState(l.t, serverconfig.Secret).keyset)
-			// Or the replica would follow it, as it follows a forced restore.
-			l.api.PrependReactor("get", "secrets", failAfter(1))
-		},
 		"the CA's file is gone": func(l leftover) {
 			l.joinCluster(time.Second, testpki.CA("kubernetes"))
 			expect.OK(l.t, os.Remove(l.Config.CACert))

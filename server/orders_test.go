@@ -10,6 +10,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -62,16 +63,73 @@ func TestAnOrderThatIsTooWideIsRefused(t *testing.T) {
 
 func TestAnOrderChangesOnlyTheNodesThatItNames(t *testing.T) {
 	c := newCluster(t).start()
-	allow := func(duration time.Duration, nodes ...string) {
-		testpki.Must(c.rpc.AllowNodes(t.Context(), &pb.AllowNodesRequest{Nodes: nodes, All: len(nodes) == 0, Duration: durationpb.New(duration)}))
-	}
 	c.deny("a", "b")
-	allow(time.Hour, "a", "c", "d")
+	c.allow(time.Hour, "a", "c", "d")
 	c.wantOrders("denied [b], waived [a c d]")
 	c.deny("c")
-	allow(0, "d")
+	c.allow(0, "d")
 	c.wantOrders("denied [b c], waived [a]")
 	c.Advance(2 * time.Hour)
-	allow(time.Hour)
+	c.allow(time.Hour)
 	c.wantOrders("denied [b c], waived [*]")
+}
+
+const secretSize = 1 << 20
+
+func TestOrdersCannotCrowdOutARotation(t *testing.T) {
+	t.Parallel()
+	c := &cluster{Bed: testbed.New(t), t: t}
+	c.start()
+	for what, order := range map[string]func(nodes []string) error{
+		"waivers": func(nodes []string) error {
+			_, err := c.rpc.AllowNodes(t.Context(), &pb.AllowNodesRequest{Nodes: nodes, Duration: durationpb.New(time.Hour)})
+			return err
+		},
+		"denials": func(nodes []string) error {
+			_, err := c.rpc.DenyNodes(t.Context(), &pb.DenyNodesRequest{Nodes: nodes})
+			return err
+		},
+		"reissue": func(nodes []string) error {
+			_, err := c.rpc.ReissueNodes(t.Context(), &pb.ReissueNodesRequest{Nodes: nodes, Options: forced()})
+			return err
+		},
+	} {
+		wantRefusal(t, order(longNames(what, 1000)), refusal.StepNotPossible, "limited to")
+		for count := 1000; order(longNames(what, count)) != nil; {
+			count -= 50
+		}
+	}
+	// No CA is retired, so each is cross-signed by all before it. This is the largest that they can be.
+	var err error
+	for err == nil {
+		if _, err = c.rpc.StageCA(t.Context(), &pb.StageCARequest{}); err == nil {
+			c.promote(&pb.PromoteCARequest{})
+		}
+	}
+	wantRefusal(t, err, refusal.StepNotPossible, "would take more than", "ca retire")
+	expect.Equal(t, len(testpki.Must(c.backup().Marshal())) < secretSize, true)
+}
+
+func TestWaiversAreCounted(t *testing.T) {
+	c := newCluster(t).start()
+	c.allow(time.Hour, manyNodes(1000)...)
+	_, err := c.rpc.AllowNodes(t.Context(), &pb.AllowNodesRequest{Nodes: []string{"one-more"}, Duration: durationpb.New(time.Hour)})
+	wantRefusal(t, err, refusal.StepNotPossible, "limited to 1000")
+	c.allow(0, "n1")
+	c.allow(time.Hour, "one-more")
+}
+
+func TestAnOlderReleasesWaiversMakeWayForARotation(t *testing.T) {
+	c := newCluster(t).start()
+	full := c.backup()
+	for i := range 7000 {
+		until := time.Now().Add(time.Hour + time.Duration(i)*time.Second)
+		full.Orders.Allowed = append(full.Orders.Allowed, policy.Order{Node: fmt.Sprintf("ip-10-0-0-%d.us-west-2.compute.internal", i), By: "kubernetes-admin", Until: until.Truncate(time.Second)})
+	}
+	full.Revision++
+	testpki.Write(t, c.keysetFile(), testpki.Must(full.Marshal()))
+	expect.Equal(t, len(c.status().GetAllowed()), 7000)
+	expect.OK(t, expect.Contains(c.stage(&pb.StageCARequest{}).GetSummary(), "end 6000 waivers"))
+	expect.Equal(t, c.status().GetAllowed()[0].GetNode(), "ip-10-0-0-6999.us-west-2.compute.internal")
+	c.deny("thief")
 }

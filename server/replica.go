@@ -31,7 +31,7 @@ func (s *Server) status(ctx context.Context) *replica.Status {
 	rules := sha256.Sum256(fmt.Append(nil, c.ClusterName, c.NodeRoles, c.Lifetime, c.Policy, c.CSR.Mode, c.CSR.VirtualKubelets, c.STS, c.Keyset, c.Addons))
 	status := &replica.Status{
 		Name: c.Replica, Address: s.advertised(ctx), Version: version.String(), CSRMode: string(c.CSR.Mode),
-		BundleFile: c.BundleFile(), PolicyHash: fmt.Sprintf("%x", rules[:6]), Agents: s.roster.Agents(now),
+		BundleFile: c.BundleFile(), PolicyHash: fmt.Sprintf("%x", rules[:6]), KeysetFormat: keyset.NewestFormat, Agents: s.roster.Agents(now),
 	}
 	complain := func(err error) {
 		if err != nil && !slices.Contains(status.Problems, tidy(err)) {
@@ -61,12 +61,18 @@ func (s *Server) status(ctx context.Context) *replica.Status {
 		status.ActiveCAExpires = keys.Active().NotAfter()
 		status.BundleWrittenAt = publish.WrittenAt(c.BundleFile(), keys.Keyset)
 		complain(s.keeper.StoreError())
+		// A trial is quick, and a report that left it out would hold a promotion up.
+		ctx, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
 		for _, ca := range keys.Trusted() {
 			_, err := keys.Signer(ca, now)
 			if ca.State == keyset.Active {
 				err = cmp.Or(err, signerErr)
 			}
-			if err = cmp.Or(err, s.keeper.LostKey(ca.ID)); err == nil {
+			if err == nil {
+				err = s.trials.Result(ctx, ca)
+			}
+			if err == nil {
 				status.UsableCAs = append(status.UsableCAs, string(ca.ID))
 			} else if ca.State != keyset.Previous && ca.Key != (keyset.Key{}) {
 				complain(err)

@@ -105,7 +105,7 @@ func ignore(err, expected error) error {
 func (s *Server) startBackground(ctx context.Context, working *sync.WaitGroup, healthServer *health.Server) {
 	keeper := s.keeper
 	working.Go(func() { keeper.Run(ctx) })
-	working.Go(func() { loop.Every(ctx, time.Minute, nil, func() { keeper.CheckKeys(ctx) }) })
+	working.Go(func() { s.trials.Run(ctx) })
 	working.Go(func() { s.view.Run(ctx) })
 	working.Go(func() { s.monitor.Run(ctx) })
 	working.Go(func() { s.followHealth(ctx, healthServer) })

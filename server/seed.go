@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
-	"github.com/kubeletca/kubelet-ca/pkiutil"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/server/internal/rotation"
 )
 
 func (s *Server) keysetStore() keyset.Store {
@@ -26,7 +26,7 @@ func (s *Server) openKeyset(ctx context.Context) error {
 	return s.keeper.Open(ctx)
 }
 
-// seed makes the first keyset from the CA's files, unless there is a sign that one exists elsewhere.
+// seed makes the first keyset from the configured CA, unless there is a sign that one exists elsewhere.
 func (s *Server) seed(ctx context.Context) (*keyset.Keyset, error) {
 	if s.config.Keyset.Store == serverconfig.Secret {
 		directory := keyset.Directory(s.config.StateDir)
@@ -43,10 +43,5 @@ func (s *Server) seed(ctx context.Context) (*keyset.Keyset, error) {
 			}
 		}
 	}
-	chain, _, err := pkiutil.LoadCA(s.config.CACert, s.config.CAKey, s.env.Now())
-	if err != nil {
-		return nil, fmt.Errorf("%w: %w", keyset.ErrBadSeed, err)
-	}
-	keyFile, err := filepath.Abs(s.config.CAKey)
-	return keyset.New(chain, keyset.Key{File: keyFile}, s.env.Now()), err
+	return rotation.FirstKeyset(ctx, &s.config, s.keeper.Keys, s.env.Now())
 }

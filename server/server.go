@@ -38,6 +38,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
 	"github.com/kubeletca/kubelet-ca/server/internal/publish"
 	"github.com/kubeletca/kubelet-ca/server/internal/rotation"
+	"github.com/kubeletca/kubelet-ca/server/internal/trial"
 )
 
 // A Server is one replica.
@@ -56,6 +57,7 @@ type Server struct {
 	recorder *issuance.Recorder
 	signer   *issuance.Signer
 	pipeline *issuance.Pipeline
+	trials   *trial.Trials
 	addons   *publish.Addons
 	admin    *admin.Service
 	roster   agents.Roster
@@ -73,8 +75,8 @@ type Server struct {
 	clusterUnsure bool
 	// statusChanged has the replica report ahead of time.
 	statusChanged loop.Signal
-	// caSeries are the label pairs of the CA expiry metric.
-	caSeries map[[2]string]bool
+	// caSeries and crossSeries are the series that the expiry metrics have now.
+	caSeries, crossSeries series
 }
 
 // New checks the config, opens the state and binds the listeners. It needs neither the provider nor Kubernetes to be up.
@@ -195,13 +197,14 @@ func (s *Server) wire() {
 	s.policy, s.sources = c.Rules(), guard.NewSources(sourceLimits(c))
 	s.recorder = issuance.NewRecorder(s.audit, s.metrics, s.log, now)
 	s.signer = issuance.NewSigner(s.keeper, s.recorder, s.clock.Problem)
+	s.trials = &trial.Trials{Keeper: s.keeper, Policy: s.policy, Cluster: s.view, Now: now}
 	s.monitor = health.NewMonitor(s.checks()...)
 	s.pipeline = issuance.NewPipeline(s.sources, s.provider, s.provider, s.view, s.policy, s.signer, s.env.HostAddresses)
 	s.addons = &publish.Addons{API: s.api, Policy: s.policy, Signer: s.signer, Now: now, List: c.Addons}
 	s.admin = &admin.Service{
 		Config: c, API: s.api, Cluster: s.view, Keeper: s.keeper, Audit: s.audit, Recorder: s.recorder, Log: s.log, Now: now, Replicas: s.replicas,
 		Rotation: &rotation.Steps{
-			Config: c, API: s.api, Cluster: s.view, Keeper: s.keeper, Inventory: s.provider, Addons: s.addons, Now: now, Replicas: s.replicas,
+			Config: c, API: s.api, Cluster: s.view, Keeper: s.keeper, Inventory: s.provider, Addons: s.addons, Trials: s.trials, Now: now, Replicas: s.replicas,
 		},
 	}
 }

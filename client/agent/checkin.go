@@ -55,7 +55,7 @@ func (a *Agent) checkIn(ctx context.Context, n *situation, found finding) (*pb.R
 	}
 	bundle := client.Bundle{Certificates: certs, ChangedAt: response.GetTrustBundle().GetChangedAt().AsTime()}
 	before := n.state.Bundle
-	if err := a.updateState(ctx, n, func(s *state) { s.takeBundle(bundle, n.anchor) }); err != nil {
+	if err := a.updateState(ctx, n, func(s *state) { s.takeBundle(bundle, n.anchor, a.env.Now()) }); err != nil {
 		return nil, err
 	}
 	if n.state.Bundle != before {

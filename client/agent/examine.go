@@ -35,10 +35,12 @@ const (
 	expired    defect = "expired"
 	uncovered  defect = "uncovered"
 	due        defect = "due"
+	// orphaned still verifies, through a cross certificate or an issuer, but the servers no longer take it for a check-in.
+	orphaned defect = "retired-ca"
 )
 
 // usable reports whether a kubelet is better off starting with the certificate than waiting.
-func (d defect) usable() bool { return d == none || d == due || d == uncovered }
+func (d defect) usable() bool { return d == none || d == due || d == uncovered || d == orphaned }
 
 type finding struct {
 	// pair is empty if the certificate is missing or broken.
@@ -77,6 +79,9 @@ func (a *Agent) examine(n *situation) finding {
 	}
 	roots, pins, _ := n.trust()
 	found.defect, found.detail = a.judge(n, pair.Chain, nodeconn.WithPinned(roots, pins, pair.Chain), n.target.Ours())
+	if found.defect.usable() && n.state.lacksIssuerOf(pair.Chain[0]) {
+		found.defect, found.detail = orphaned, fmt.Sprintf("its CA, %q, is not in the trust bundle", probe.Name(pair.Chain[0].Issuer))
+	}
 	return found
 }
 

@@ -57,14 +57,21 @@ func (a *Agent) renew(ctx context.Context, n *situation, found finding, maxAttem
 		}
 	}
 	return a.locked(ctx, n, func() error {
-		if err := a.changeState(n, func(s *state) { s.takeBundle(issued.Bundle, n.anchor) }); err != nil {
+		if err := a.changeState(n, func(s *state) { s.takeBundle(issued.Bundle, n.anchor, a.env.Now()) }); err != nil {
 			return err
 		}
-		if now := a.examine(n); now.defect == none && now.serial() != found.serial() {
+		switch now := a.examine(n); {
+		case now.defect == none && now.serial() != found.serial():
 			a.log.Info("a good certificate was installed meanwhile, and is kept")
 			fresh = now
-		} else if err := a.install(n, fresh); err != nil {
-			return err
+		case now.defect == none && found.defect == orphaned && note == nil:
+			a.log.Info("the certificate's CA is in the new trust bundle, so it is kept")
+		case found.defect == orphaned && n.state.lacksIssuerOf(issued.Chain[0]) && a.env.Now().Before(n.renewAt(found.pair.Chain[0])):
+			return fmt.Errorf("%w: the server that answered still signs with a retired CA", errNoBetter)
+		default:
+			if err := a.install(n, fresh); err != nil {
+				return err
+			}
 		}
 		if note == nil {
 			return nil

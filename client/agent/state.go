@@ -18,6 +18,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/client"
 	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/internal/host/kubelet"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -130,12 +131,19 @@ func writeIfChanged(path string, data []byte) error {
 }
 
 // takeBundle ignores an older bundle, from a replica that lags, unless the operator has given a new anchor.
-func (s *state) takeBundle(bundle client.Bundle, anchor anchor) {
-	if bundle.ChangedAt.Before(s.BundleChangedAt) && !anchor.isNew(s) {
+// A stored date in the future, from a false server or a wrong clock, must not shut every later bundle out.
+func (s *state) takeBundle(bundle client.Bundle, anchor anchor, now time.Time) {
+	misdated := s.BundleChangedAt.After(now.Add(policy.MaxSkew)) && !slices.EqualFunc(s.bundle, bundle.Certificates, (*x509.Certificate).Equal)
+	if bundle.ChangedAt.Before(s.BundleChangedAt) && !misdated && !anchor.isNew(s) {
 		return
 	}
 	s.bundle, s.Bundle, s.BundleChangedAt = bundle.Certificates, string(pkiutil.EncodeCertificates(bundle.Certificates...)), bundle.ChangedAt
 	s.Anchor = cmp.Or(anchor.id, s.Anchor)
+}
+
+// lacksIssuerOf reports whether there is a stored bundle, and none of its CAs signed leaf.
+func (s *state) lacksIssuerOf(leaf *x509.Certificate) bool {
+	return len(s.bundle) > 0 && !slices.ContainsFunc(s.bundle, func(ca *x509.Certificate) bool { return pkiutil.IssuedBy(leaf, ca) })
 }
 
 // An anchor is the trust that the operator configured.

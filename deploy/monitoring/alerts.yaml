@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: The CA that signs kubelet certificates expires within 90 days.
           runbook: Run `kubelet-ca ca rotate`. By ordinary renewal it takes one certificate lifetime.
+      - alert: KubeletCACrossCertificateExpiring
+        expr: min by (id) (kubelet_ca_cross_certificate_expiry_timestamp_seconds) - time() < 90 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Within 90 days, verifiers and new nodes that trust only an older CA will stop working.
+          runbook: Give them the current bundle, then retire and forget that CA. See "A long history" in docs/rotation.md.
       - alert: KubeletCertificateExpiring
         expr: max(kubelet_ca_kubelets_overdue) > 0
         for: 15m

@@ -17,6 +17,19 @@ tests:
               runbook: Run `kubelet-ca ca rotate`. By ordinary renewal it takes one certificate lifetime.
   - interval: 1m
     input_series:
+      - {series: 'kubelet_ca_cross_certificate_expiry_timestamp_seconds{id="a",state="retired"}', values: '7776600x60'}
+      - {series: 'kubelet_ca_cross_certificate_expiry_timestamp_seconds{id="b",state="retired"}', values: '99999999x60'}
+    alert_rule_test:
+      - {alertname: KubeletCACrossCertificateExpiring, eval_time: 20m, exp_alerts: []}
+      - alertname: KubeletCACrossCertificateExpiring
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, id: a}
+            exp_annotations:
+              summary: Within 90 days, verifiers and new nodes that trust only an older CA will stop working.
+              runbook: Give them the current bundle, then retire and forget that CA. See "A long history" in docs/rotation.md.
+  - interval: 1m
+    input_series:
       - {series: 'kubelet_ca_kubelets_overdue', values: '0x20 1x40'}
     alert_rule_test:
       - {alertname: KubeletCertificateExpiring, eval_time: 30m, exp_alerts: []}

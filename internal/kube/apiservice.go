@@ -1,11 +1,17 @@
 package kube
 
 import (
+	"context"
 	"encoding/base64"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/dynamic"
 )
+
+// MetricsAPI is the APIService that metrics-server serves.
+const MetricsAPI = "v1beta1.metrics.k8s.io"
 
 // APIServices returns the resource, whose typed client would bring in all of kube-aggregator.
 func APIServices() schema.GroupVersionResource {
@@ -20,6 +26,15 @@ type APIService struct {
 	CABundle []byte
 	// Unavailable is kube-apiserver's reason, if it cannot reach the add-on.
 	Unavailable string
+}
+
+// GetAPIService returns the APIService of that name.
+func GetAPIService(ctx context.Context, client dynamic.Interface, name string) (APIService, error) {
+	object, err := client.Resource(APIServices()).Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
+		return APIService{}, err
+	}
+	return ReadAPIService(object), nil
 }
 
 // ReadAPIService reads an object that the API server has validated, so a field is either well formed or absent.

@@ -1,9 +1,6 @@
 package machine
 
-import (
-	"context"
-	"time"
-)
+import "context"
 
 // An Inventory answers questions about the cluster's machines. It answers each one afresh, because a
 // machine that has ended may have left its name and address to another. Its errors are refusals.
@@ -15,8 +12,8 @@ type Inventory interface {
 	ByNodeName(ctx context.Context, node, idHint string) (*Machine, error)
 	// Owns reports whether a machine of this inventory could have a node name, now or later.
 	Owns(node string) bool
-	// StatusOf says whether a Node's machine still exists.
-	StatusOf(ctx context.Context, node, idHint string) Status
+	// PresenceOf says whether a Node's machine still exists.
+	PresenceOf(ctx context.Context, node, idHint string) Presence
 }
 
 // A Caller is someone who has proved that they hold a node's credentials.
@@ -39,10 +36,3 @@ const (
 	// Exists means that it runs, or may run again.
 	Exists
 )
-
-// A Status is what an inventory knows of the machine behind a Node.
-type Status struct {
-	Presence Presence
-	// FirstStart is set if the machine exists. If several have the name, it is the earliest.
-	FirstStart time.Time
-}

@@ -25,9 +25,7 @@ func TestInstall(t *testing.T) {
 		c.freezeAPIServer(second)
 		c.awaitLogsAndExec()
 
-		c.rotate()
-		c.awaitLogsAndExec()
-		c.distrustRetiredCA()
+		c.recoverFromLeak(second)
 		c.awaitVerified()
 		c.uninstall()
 
@@ -134,30 +132,4 @@ func (c *cluster) readBundleOnNewHost(m *vpc.Machine) {
 	c.Await("doctor to be content", func() error {
 		return c.first.Try("kubelet-ca doctor").Has("PASS     kube-apiserver", "PASS     kubeadm-upgrade")
 	})
-}
-
-// distrustRetiredCA follows doctor's advice on the first host, whose kube-apiserver still reads the cluster CA's file.
-func (c *cluster) distrustRetiredCA() {
-	c.Step("point kube-apiserver at the bundle")
-	warning := "kube-apiserver-" + c.first.Name + " reads the cluster CA's file"
-	c.first.Until("kubelet-ca doctor", warning)
-	restartAPIServer(c.first, "rotation.md", "bundle-manifest")
-	c.first.Until("pgrep --list-full --exact kube-apiserver", "="+bundleFile)
-}
-
-// rotate retires the cluster CA, with no verifier restarted.
-func (c *cluster) rotate() {
-	c.Step("rotate the CA")
-	rotated := make(chan error, 1)
-	command := strings.Replace(strings.TrimSpace(c.Manual("rotation.md", "reissue")), "30m", "5s", 1) + " --poll 1s"
-	go func() { rotated <- c.first.Try(command).Err() }()
-	c.first.Until("kubelet-ca ca status --output json", `"previous"`)
-	c.awaitServers(version, version)
-	for _, node := range c.nodes {
-		if node.Try("systemctl is-active kubelet-ca-agent").Err() != nil {
-			follow(node, "rotation.md", "no-agent")
-		}
-	}
-	c.Must(<-rotated)
-	c.first.Until("kubelet-ca ca status --output json", `"retired"`)
 }

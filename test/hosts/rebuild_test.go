@@ -10,6 +10,7 @@ import (
 )
 
 // TestRebuild makes a cluster without Helm, resets its only control-plane host, and makes another cluster there with the chart.
+// That cluster's CA cannot cross-sign. It is rotated, and then a control-plane host joins.
 func TestRebuild(t *testing.T) {
 	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
 		c := newCluster(v)
@@ -25,6 +26,7 @@ func TestRebuild(t *testing.T) {
 
 		c.Step("kubeadm reset, kubeadm init and helm install, on the same host")
 		c.first.Sh("kubeadm reset --force; sed -i 's/--cloud-provider=external//' /etc/default/kubelet; rm " + bundleFile)
+		useClusterAPIsCA(c.first)
 		since := strings.TrimSpace(c.first.Sh("date +%s"))
 		c.init(c.bundleSnippets()...)
 		// The server that the agent would ask is one that this kubelet has yet to start.
@@ -37,18 +39,29 @@ func TestRebuild(t *testing.T) {
 		if aside := c.first.Sh("cat /var/lib/kubelet-ca/old-cluster-*/keyset-cache.json"); aside != oldKeyset {
 			c.T.Error("the old cluster's keyset was not kept as it was")
 		}
-		c.readBundleOnNewHost(c.first)
 
-		c.Step("a second control-plane host joins with the agent")
+		c.Step("rotate a CA of path length 0, and unmount its key")
+		c.first.Until("kubelet-ca-agent status")
+		c.Must(c.first.Try("kubelet-ca ca stage").Succeeds("Not cross-signed"))
+		c.Must(c.first.Try("kubelet-ca ca promote").Fails("kube-apiserver", "restart it"))
+		c.readBundleOnNewHost(c.first)
+		c.first.Until("kubelet-ca nodes reissue --all --restart-kubelets --dry-run", "Agents: 1.")
+		c.rotate("rotation.md", "reissue", "--agents-ready")
+		c.first.Sh(strings.Replace(c.Manual(guide, "upgrade"), " --wait", " --wait --set hostPaths.caKey=", 1))
+
+		c.Step("a second control-plane host joins with the agent, and its kube-apiserver needs no restart")
 		second := c.launch(vpc.ControlPlane)
 		follow(second, "packages.md", "agent")
-		runUserData(second, c.Repo)
+		second.PrepareJoin()
+		second.Sh(strings.Replace(userData(second, c.Repo), "clusterName:", c.pins()+"clusterName:", 1))
 		c.awaitServers(version, version)
+		second.Until(`pid=$(pidof kubelet-ca-server) && test -e /proc/$pid/root` + clusterCA + ` -a ! -e /proc/$pid/root/etc/kubernetes/pki/ca.key`)
 		second.Until("kubelet-ca-agent status")
 		wantQuietBoot(second)
 		c.first.Sh("kubectl taint nodes " + c.first.Name + " node-role.kubernetes.io/control-plane-")
 		follow(c.first, guide, "metrics-server")
 		c.awaitVerified()
+		c.awaitDoctor("kube-apiserver", "kubeadm-upgrade")
 	})
 }
 

@@ -13,9 +13,16 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# Where the first CA comes from (docs/own-ca.md). Once there is a keyset, only a rotation changes the CA.
+ca:
+  # files: hostPaths.caCert and caKey. generate: a new key, kept in the keyset. kms: kmsKey.
+  source: files
+  kmsKey: ""
+
 # Paths on the control-plane hosts. Each has the same path in the container.
 hostPaths:
   caCert: /etc/kubernetes/pki/ca.crt
+  # Mounted only with ca.source: files. Set it to "" once its CA is retired.
   caKey: /etc/kubernetes/pki/ca.key
   # For `kubelet-ca ca stage --cert FILE --key PATH`.
   importedKeys: /etc/kubelet-ca/keys

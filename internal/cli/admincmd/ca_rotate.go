@@ -18,10 +18,11 @@ func caRotate() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "rotate", Short: "Stage, promote and retire, waiting for each gate", Args: cobra.NoArgs,
 		Long: "Stage, promote and retire, waiting for each gate.\n\n" +
+			"It first says how long that will take, and which nodes will hold it up.\n" +
 			"Interrupt it at any time. Run again, it carries on with a rotation that is under way, and\n" +
 			"otherwise starts one. Kubelets move by ordinary renewal, unless --reissue-within is given.",
 	}
-	r, source, ready, dropCross := &rotate.Rotation{}, addCASource(cmd), addVerifiersReady(cmd), addDropCross(cmd)
+	r, source, ready, dropCross := &rotate.Rotation{}, addCASource(cmd), addAttestations(cmd), addDropCross(cmd)
 	cmd.Flags().BoolVar(&r.DryRun, "dry-run", false, "show the next step and its gates, and change nothing")
 	cmd.Flags().DurationVar(&r.ReissueWithin, "reissue-within", 0, "after the promotion, have agents replace their certificates over this long")
 	cmd.Flags().BoolVar(&r.RestartKubelets, "restart-kubelets", false, "let those agents restart their kubelets")
@@ -33,9 +34,9 @@ func caRotate() *cobra.Command {
 			return term.Usagef("--poll and --reissue-within must be positive, and --restart-kubelets needs --reissue-within")
 		}
 		progress := term.NewProgress(cmd.ErrOrStderr())
-		r.Admin, r.VerifiersReady, r.DropCross = admin, *ready, *dropCross
+		r.Admin, r.VerifiersReady, r.AgentsReady, r.DropCross = admin, ready.verifiers, ready.agents, *dropCross
 		r.StageRequest, r.KMSKey, r.CertFile = source.request, source.kmsKey, source.cert
-		r.Notef, r.Waiting = progress.Notef, func(plan *pb.Plan, order *pb.ReissueStatus) { showWait(progress, plan, order) }
+		r.Notef, r.Waiting = progress.Notef, func(plan *pb.Plan) { showWait(progress, plan) }
 		last, err := r.Run(cmd.Context())
 		progress.Done()
 		if plan := rpc.AttachedPlan(err); plan != nil {
@@ -51,7 +52,7 @@ func caRotate() *cobra.Command {
 	return cmd
 }
 
-func showWait(progress *term.Progress, plan *pb.Plan, order *pb.ReissueStatus) {
+func showWait(progress *term.Progress, plan *pb.Plan) {
 	blockers := reportOf(plan).Blockers
 	var names []string
 	var end time.Time
@@ -59,9 +60,6 @@ func showWait(progress *term.Progress, plan *pb.Plan, order *pb.ReissueStatus) {
 		if !b.ClearsBy.IsZero() {
 			names, end = append(names, b.Name), slices.MaxFunc([]time.Time{end, b.ClearsBy}, time.Time.Compare)
 		}
-	}
-	if window := order.GetStartedAt().AsTime().Add(order.GetWithin().AsDuration()); window.After(time.Now()) && window.Before(end) && order.GetHalted() == "" && len(order.GetNodes()) == 0 {
-		end = window
 	}
 	expected := "expected by " + text.Time(end)
 	if i := slices.IndexFunc(blockers, func(b blockerReport) bool { return b.ClearsBy.IsZero() }); i >= 0 {

@@ -28,8 +28,15 @@ type statusReport struct {
 	Allowed  []orderReport   `json:"allowed"`
 	Denied   []orderReport   `json:"denied"`
 	Reissue  *reissueReport  `json:"reissue,omitempty"`
+	Request  *requestReport  `json:"pendingRequest,omitempty"`
+	Warnings []string        `json:"warnings"`
 	Errors   []string        `json:"errors"`
 	NextStep string          `json:"nextStep"`
+}
+
+type requestReport struct {
+	Key       string    `json:"key"`
+	CreatedAt time.Time `json:"createdAt"`
 }
 
 type caReport struct {
@@ -95,7 +102,7 @@ func listOf(items []string) []string { return append([]string{}, items...) }
 func statusOf(s *pb.GetStatusResponse) (*statusReport, error) {
 	r := &statusReport{
 		Cluster: s.GetClusterName(), Revision: s.GetRevision(), Store: s.GetStore(), CAs: []caReport{},
-		Allowed: ordersOf(s.GetAllowed()), Denied: ordersOf(s.GetDenied()), NextStep: rotate.NextStep(s),
+		Allowed: ordersOf(s.GetAllowed()), Denied: ordersOf(s.GetDenied()), NextStep: rotate.NextStep(s), Warnings: listOf(s.GetWarnings()),
 		Errors: slices.DeleteFunc([]string{s.GetStoreError(), s.GetReplicasError()}, func(e string) bool { return e == "" }),
 	}
 	for _, ca := range s.GetCas() {
@@ -113,6 +120,9 @@ func statusOf(s *pb.GetStatusResponse) (*statusReport, error) {
 			Name: replica.GetName(), Address: replica.GetAddress(), Version: replica.GetVersion(), Revision: replica.GetRevision(),
 			CanSign: listOf(replica.GetUsableCaIds()), Problems: listOf(replica.GetProblems()), CanIssue: replica.CanIssue,
 		})
+	}
+	if p := s.GetPendingRequest(); p != nil {
+		r.Request = &requestReport{Key: p.GetKey(), CreatedAt: p.GetCreatedAt().AsTime()}
 	}
 	if o := s.GetReissue(); o != nil {
 		r.Reissue = &reissueReport{
@@ -171,6 +181,12 @@ func (r *statusReport) Print(page *term.Page) {
 		if o.Halted != "" {
 			page.Verdictf(false, "It was halted: %s", o.Halted)
 		}
+	}
+	if r.Request != nil {
+		page.Linef("Pending request, made at %s, with the key %s: %s", text.When(r.Request.CreatedAt, now), r.Request.Key, afterCSR)
+	}
+	for _, warning := range r.Warnings {
+		page.Linef("Warning: %s.", warning)
 	}
 	page.Linef("Next: %s", cmp.Or(r.NextStep, "nothing. `kubelet-ca ca rotate` starts a rotation"))
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/internal/cli/term"
 	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/adminconn"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -49,8 +50,8 @@ func keysetRestore() *cobra.Command {
 	cmd := &cobra.Command{Use: "restore FILE", Short: "Store a backup as the keyset's next revision", Args: cobra.ExactArgs(1)}
 	var data []byte
 	cmd = changing(cmd, true, "", func(ctx context.Context, admin pb.AdminServiceClient, _ []string, options *pb.ChangeOptions) (*planReport, error) {
-		response, err := admin.RestoreKeyset(ctx, &pb.RestoreKeysetRequest{Options: options, Keyset: data})
-		return reportOf(response.GetPlan()), err
+		plan, err := adminconn.Restore(ctx, admin, data, options)
+		return reportOf(plan), err
 	})
 	// The file is read once, since it may be a pipe, and before a server is looked for.
 	restore := cmd.RunE

@@ -42,7 +42,7 @@ func New() *cobra.Command {
 	root := &cobra.Command{Use: "kubelet-ca", Short: "Rotate the kubelets' CA, and show what is wrong with a cluster's certificates"}
 	settings.AddFlags(root.PersistentFlags(), Default())
 	root.AddCommand(
-		group("ca", "Show and rotate the CAs that sign kubelet certificates", caStatus(), caStage(), caPromote(), caRetire(), caRotate(), caBundle()),
+		group("ca", "Show and rotate the CAs that sign kubelet certificates", caStatus(), caStage(), caPromote(), caRetire(), caRotate(), caForget(), caCSR(), caBundle()),
 		group("nodes", "Show what kubelets serve, and give orders about them", nodesList(), nodesAllow(), nodesDeny(), nodesReissue()),
 		keysetGroup(),
 		expirycmd.New(),

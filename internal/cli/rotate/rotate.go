@@ -35,16 +35,17 @@ type Rotation struct {
 	StageRequest     func(*pb.ChangeOptions) (*pb.StageCARequest, error)
 	KMSKey, CertFile string
 
-	VerifiersReady, DropCross, DryRun, RestartKubelets bool
-	MaxFailures                                        uint32
-	ReissueWithin, Poll                                time.Duration
+	VerifiersReady, AgentsReady, DropCross, DryRun, RestartKubelets bool
+	MaxFailures                                                     uint32
+	ReissueWithin, Poll                                             time.Duration
 
 	// Notef reports progress, and Waiting a closed gate.
 	Notef   func(format string, args ...any)
-	Waiting func(*pb.Plan, *pb.ReissueStatus)
+	Waiting func(*pb.Plan)
 
 	// target is the CA being rotated to, once that is known, so that the end does not start another rotation.
-	target string
+	target   string
+	foretold bool
 }
 
 // Run returns when the rotation is complete or, in a dry run, with the plan of its next step.
@@ -54,7 +55,7 @@ func (r *Rotation) Run(ctx context.Context) (*pb.Plan, error) {
 		var plan *pb.Plan
 		if err == nil {
 			reached = true
-			if active, _ := find(current, pb.CAState_CA_STATE_ACTIVE); r.target != "" && NextStep(current) == "" {
+			if active := find(current, pb.CAState_CA_STATE_ACTIVE); r.target != "" && NextStep(current) == "" {
 				if active.GetId() != r.target {
 					return nil, fmt.Errorf("someone ended the rotation to CA %s; CA %s is active", r.target, active.GetId())
 				}
@@ -78,7 +79,7 @@ func (r *Rotation) Run(ctx context.Context) (*pb.Plan, error) {
 			}
 			continue
 		default:
-			r.Waiting(plan, current.GetReissue())
+			r.Waiting(plan)
 		}
 		select {
 		case <-ctx.Done():
@@ -98,20 +99,30 @@ func isTransient(err error) bool {
 // step takes the next step, or returns the plan whose blockers hold it up.
 func (r *Rotation) step(ctx context.Context, current *pb.GetStatusResponse) (*pb.Plan, error) {
 	options := &pb.ChangeOptions{ExpectedRevision: current.GetRevision(), DryRun: r.DryRun}
-	staged, _ := find(current, pb.CAState_CA_STATE_STAGED)
-	previous, previousAt := find(current, pb.CAState_CA_STATE_PREVIOUS)
-	active, activeAt := find(current, pb.CAState_CA_STATE_ACTIVE)
-	if r.target == "" && (staged != nil || (previous != nil && previousAt < activeAt)) {
+	staged, previous, active := find(current, pb.CAState_CA_STATE_STAGED), find(current, pb.CAState_CA_STATE_PREVIOUS), find(current, pb.CAState_CA_STATE_ACTIVE)
+	if active == nil {
+		return nil, fmt.Errorf("%w: %s", ErrNoKeyset, current.GetStoreError())
+	}
+	if staged == nil && previous != nil && r.target != active.GetId() {
+		if abandoned := cmp.Or(r.target, rolledBackFrom(current, active)); abandoned != "" {
+			return nil, fmt.Errorf("the rotation to CA %s was rolled back; promote it again, or retire it", abandoned)
+		}
+	}
+	if r.target == "" && (staged != nil || previous != nil) {
 		if err := r.resume(cmp.Or(staged, active)); err != nil {
 			return nil, err
 		}
 	}
+	if !r.foretold {
+		if err := r.foretell(ctx); err != nil {
+			return nil, err
+		}
+		r.foretold = true
+	}
 	switch {
-	case active == nil:
-		return nil, fmt.Errorf("%w: %s", ErrNoKeyset, current.GetStoreError())
 	case staged != nil:
 		return r.gated(options, func() (*pb.Plan, error) {
-			response, err := r.Admin.PromoteCA(ctx, &pb.PromoteCARequest{Options: options, CaId: staged.GetId(), VerifiersReady: r.VerifiersReady})
+			response, err := r.Admin.PromoteCA(ctx, &pb.PromoteCARequest{Options: options, CaId: staged.GetId(), VerifiersReady: r.VerifiersReady, AgentsReady: r.AgentsReady})
 			return response.GetPlan(), err
 		})
 	case previous == nil:
@@ -122,25 +133,41 @@ func (r *Rotation) step(ctx context.Context, current *pb.GetStatusResponse) (*pb
 		response, err := r.Admin.StageCA(ctx, request)
 		r.target = response.GetPlan().GetCaId()
 		return response.GetPlan(), err
-	case previousAt > activeAt:
-		return nil, fmt.Errorf("the rotation to CA %s was rolled back; promote it again, or retire it", previous.GetId())
 	}
 	order := current.GetReissue()
 	switch ordered := order != nil && len(order.GetNodes()) == 0 && order.GetStartedAt().AsTime().After(active.GetStateChangedAt().AsTime()); {
 	case r.ReissueWithin > 0 && !ordered:
-		response, err := r.Admin.ReissueNodes(ctx, &pb.ReissueNodesRequest{
-			Options: options, All: true, Within: durationpb.New(r.ReissueWithin), RestartKubelets: r.RestartKubelets, MaxFailures: r.MaxFailures,
-		})
-		return response.GetPlan(), err
+		return r.reissue(ctx, options)
 	case r.ReissueWithin > 0 && order.GetHalted() != "":
 		return nil, fmt.Errorf("the reissue was halted: %s. Mend that, then run `kubelet-ca nodes reissue --all` and this again", order.GetHalted())
 	}
 	return r.gated(options, func() (*pb.Plan, error) {
 		response, err := r.Admin.RetireCA(ctx, &pb.RetireCARequest{
-			Options: options, CaId: previous.GetId(), VerifiersReady: r.VerifiersReady, DropCrossCertificates: r.DropCross,
+			Options: options, CaId: previous.GetId(), VerifiersReady: r.VerifiersReady, AgentsReady: r.AgentsReady, DropCrossCertificates: r.DropCross,
 		})
 		return response.GetPlan(), err
 	})
+}
+
+func (r *Rotation) reissue(ctx context.Context, options *pb.ChangeOptions) (*pb.Plan, error) {
+	response, err := r.Admin.ReissueNodes(ctx, &pb.ReissueNodesRequest{
+		Options: options, All: true, Within: durationpb.New(r.ReissueWithin), RestartKubelets: r.RestartKubelets, MaxFailures: r.MaxFailures,
+	})
+	return response.GetPlan(), err
+}
+
+// rolledBackFrom returns a CA that could sign and was staged after the active one, or "".
+func rolledBackFrom(s *pb.GetStatusResponse, active *pb.CA) string {
+	for i, ca := range s.GetCas() {
+		later := ca.GetTrustedSince().AsTime().After(active.GetTrustedSince().AsTime())
+		if ca.GetTrustedSince() == nil { // an older server gives only the order in which they were first staged
+			later = i > slices.Index(s.GetCas(), active)
+		}
+		if later && ca.GetState() == pb.CAState_CA_STATE_PREVIOUS && ca.GetKey() != "none" {
+			return ca.GetId()
+		}
+	}
+	return ""
 }
 
 // resume takes up a rotation that was under way, unless the flags ask for another CA than its own.
@@ -175,12 +202,12 @@ func (r *Rotation) gated(options *pb.ChangeOptions, call func() (*pb.Plan, error
 	return plan, err
 }
 
-// find returns the oldest CA in a state and its place in the list, or nil.
-func find(s *pb.GetStatusResponse, state pb.CAState) (*pb.CA, int) {
+// find returns the oldest CA in a state, or nil.
+func find(s *pb.GetStatusResponse, state pb.CAState) *pb.CA {
 	if i := slices.IndexFunc(s.GetCas(), func(ca *pb.CA) bool { return ca.GetState() == state }); i >= 0 {
-		return s.GetCas()[i], i
+		return s.GetCas()[i]
 	}
-	return nil, -1
+	return nil
 }
 
 // NextStep returns the command that an operator would run next, or "" if no rotation is under way.
@@ -188,10 +215,10 @@ func NextStep(s *pb.GetStatusResponse) string {
 	if s.GetRevision() == 0 {
 		return "kubelet-ca keyset --help"
 	}
-	if staged, _ := find(s, pb.CAState_CA_STATE_STAGED); staged != nil {
+	if find(s, pb.CAState_CA_STATE_STAGED) != nil {
 		return "kubelet-ca ca promote"
 	}
-	if previous, _ := find(s, pb.CAState_CA_STATE_PREVIOUS); previous != nil {
+	if previous := find(s, pb.CAState_CA_STATE_PREVIOUS); previous != nil {
 		return "kubelet-ca ca retire " + previous.GetId()
 	}
 	return ""

@@ -27,8 +27,10 @@ const (
 type Config struct {
 	ClusterName string            `key:"clusterName" flag:"cluster-name" help:"the cluster's name, which agents sign into their proofs (required)"`
 	NodeRoles   []membership.Role `key:"nodeRoles" flag:"node-role" help:"ARNs of the IAM roles that nodes have (required)"`
-	CACert      string            `key:"caCert" flag:"ca-cert" help:"the CA certificate that seeds an empty keyset"`
+	CASource    CASource          `key:"caSource" flag:"ca-source" help:"where the first CA of an empty keyset comes from. files: caCert and caKey. generate: a new key. kms: caKMSKey"`
+	CACert      string            `key:"caCert" flag:"ca-cert" help:"that CA's certificate, if it has one; otherwise the cluster CA's, by which the server tells a new cluster"`
 	CAKey       string            `key:"caKey" flag:"ca-key" help:"that CA's key, which stays in its file"`
+	CAKMSKey    string            `key:"caKMSKey" flag:"ca-kms-key" help:"the ARN of that CA's key in AWS KMS"`
 	Lifetime    time.Duration     `key:"lifetime" flag:"lifetime" help:"how long a certificate lasts"`
 	Listen      string            `key:"listen" flag:"listen" help:"the gRPC address"`
 	HTTPListen  string            `key:"httpListen" flag:"http-listen" help:"the address of /metrics, /healthz and /readyz; empty for none"`
@@ -48,6 +50,21 @@ type Config struct {
 	Bundle Bundle       `key:"bundle"`
 	Addons []Addon      `key:"addons" help:"Services to keep a TLS Secret for"`
 	Limits Limits       `key:"limits"`
+}
+
+// CASource is where the first CA comes from.
+type CASource string
+
+// The values of caSource.
+const (
+	FromFiles CASource = "files"
+	Generated CASource = "generate"
+	FromKMS   CASource = "kms"
+)
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (s *CASource) UnmarshalText(value []byte) error {
+	return settings.Choose(s, value, FromFiles, Generated, FromKMS)
 }
 
 // Policy says who gets which names. Replicas compare a hash of it, so its fields keep their order.
@@ -141,6 +158,7 @@ type Limits struct {
 // Default returns the settings of a kubeadm control-plane host.
 func Default() Config {
 	return Config{
+		CASource:    FromFiles,
 		CACert:      "/etc/kubernetes/pki/ca.crt",
 		CAKey:       "/etc/kubernetes/pki/ca.key",
 		Lifetime:    30 * 24 * time.Hour,

@@ -27,6 +27,7 @@ func (c *Config) Validate() error {
 	}
 	need(len(c.NodeRoles) > 0, "no node role: set --node-role or nodeRoles")
 	need(c.Lifetime >= minLifetime, "lifetime is %s, and must be at least %s", c.Lifetime, minLifetime)
+	need((c.CASource == FromKMS) == (c.CAKMSKey != ""), "caSource: kms and caKMSKey need each other")
 	need(c.StateDir != "", "stateDir is empty")
 	need(isHostPort(c.Listen), "listen: %q is not HOST:PORT or :PORT", c.Listen)
 	need(c.HTTPListen == "" || isHostPort(c.HTTPListen), "httpListen: %q is not HOST:PORT or :PORT", c.HTTPListen)

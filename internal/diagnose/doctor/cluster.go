@@ -100,7 +100,7 @@ func (c *Cluster) ListNodes(ctx context.Context) (reports []NodeReport, against 
 	}
 	var preference fleet.Preference
 	// Someone who may list only Nodes gets the usual preference.
-	if programs, err := fleet.FindPrograms(ctx, c.Client, fleet.MetricsServer); err == nil && len(programs) > 0 {
+	if programs, err := fleet.FindPrograms(ctx, c.Client, c.Dynamic, fleet.MetricsServer); err == nil && len(programs) > 0 {
 		preference, _ = programs[0].Preference()
 	}
 	reports, err = c.probe(ctx, nodes, preference, trusted)

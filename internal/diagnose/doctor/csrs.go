@@ -171,7 +171,7 @@ func (e *exam) checkSigner(ctx context.Context, c *check) error {
 		c.skip("kubelet-ca is not running")
 		return nil
 	}
-	programs, err := fleet.FindPrograms(ctx, e.Client, fleet.ControllerManager)
+	programs, err := fleet.FindPrograms(ctx, e.Client, e.Dynamic, fleet.ControllerManager)
 	if err != nil {
 		return err
 	}

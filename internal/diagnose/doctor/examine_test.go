@@ -77,3 +77,14 @@ func TestACANearItsEndWarnsAndThenFails(t *testing.T) {
 		}
 	}
 }
+
+func TestACrossCertificateNearItsEndCountsOnlyWhereItIsNeeded(t *testing.T) {
+	old, next := testpki.CA("old"), testpki.CA("next")
+	cross := old.Sign(next.Key, testpki.AsCA("next"), testpki.Valid(-time.Hour, 24*time.Hour))
+	reports := []NodeReport{{Verdict: probe.OK, chain: []*x509.Certificate{next.Leaf().Cert, cross.Cert}}}
+	for want, roots := range map[result][]*x509.Certificate{fail: {old.Cert}, pass: {old.Cert, next.Cert}} {
+		e, c := &exam{now: time.Now(), trust: trust{roots: roots}, reports: reports}, &check{Result: pass}
+		expect.OK(t, e.checkCAExpiry(t.Context(), c))
+		expect.Equal(t, c.Result, want)
+	}
+}

@@ -91,7 +91,7 @@ func (a *extraArgs) UnmarshalJSON(data []byte) error {
 
 // checkClusterConfiguration looks at the kube-apiserver that an upgrade or a new control-plane host would get.
 func (e *exam) checkClusterConfiguration(ctx context.Context, c *check) error {
-	programs, err := fleet.FindPrograms(ctx, e.Client, fleet.APIServer)
+	programs, err := fleet.FindPrograms(ctx, e.Client, e.Dynamic, fleet.APIServer)
 	if err != nil || !slices.ContainsFunc(programs, fleet.Program.Verifies) {
 		return err
 	}
@@ -107,6 +107,16 @@ func (e *exam) checkClusterConfiguration(ctx context.Context, c *check) error {
 	file, volumes := config.APIServer.ExtraArgs[fleet.CAFlag], config.APIServer.ExtraVolumes
 	if file == "" {
 		c.add(warn, edit+"add it to apiServer.extraArgs", "an upgrade would take --%s off kube-apiserver", fleet.CAFlag)
+	}
+	if path.Clean(file) == clusterCAFile && len(e.reports) > 0 {
+		beyond, err := e.beyondClusterCA(ctx)
+		if err != nil {
+			return err
+		}
+		if len(beyond) > 0 {
+			c.add(warn, edit+"point kube-apiserver at the bundle (docs/own-ca.md)",
+				"after an upgrade, or on a new control-plane host, kube-apiserver would trust only the cluster CA, so `logs` and `exec` would fail on %s", namesOf(beyond))
+		}
 	}
 	for _, volume := range volumes {
 		inside, mounted := strings.CutPrefix(path.Clean(file)+"/", path.Clean(volume.MountPath)+"/")

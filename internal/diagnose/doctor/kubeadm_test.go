@@ -1,8 +1,11 @@
 package doctor
 
 import (
+	"context"
+	"crypto/tls"
 	"crypto/x509"
 	"fmt"
+	"net"
 	"strings"
 	"testing"
 	"time"
@@ -11,8 +14,12 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/fake"
 
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/kubesim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
 const bundleDir, bundleFile = "/var/lib/kubelet-ca/bundle", bundleDir + "/ca.crt"
@@ -85,5 +92,36 @@ func TestAnAPIServerThatStartedBeforeItsBundle(t *testing.T) {
 		if found := fmt.Sprint(c.Findings); strings.Contains(found, "started before the bundle") != tc.stale {
 			t.Errorf("%s: the check found %s; want a stale kube-apiserver among that: %t", name, found, tc.stale)
 		}
+	}
+}
+
+// As after a rotation of a CA that cannot cross-sign.
+func TestAHostThatTrustsOnlyTheClusterCAIsFoundOnceKubeletsHaveLeftIt(t *testing.T) {
+	clusterCA, next := testpki.CA("kubernetes"), testpki.CA("next")
+	leaf := next.Leaf(func(c *x509.Certificate) { c.IPAddresses = []net.IP{{127, 0, 0, 1}} })
+	kubelet := testpki.Must(kubesim.Serve(t.Context(), func() (tls.Certificate, error) { return leaf.TLS(), nil }))
+	configMap := func(name, key, value string) *corev1.ConfigMap {
+		return &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "kube-system", Name: name}, Data: map[string]string{key: value}}
+	}
+	newHost := apiServerPod(time.Now())
+	newHost.Name, newHost.Spec.Volumes[0].HostPath.Path = "kube-apiserver-new", "/etc/kubernetes/pki"
+	e := &exam{
+		Cluster: &Cluster{Namespace: "kube-system", Client: fake.NewSimpleClientset(apiServerPod(time.Now()), newHost,
+			configMap("kube-root-ca.crt", "ca.crt", string(clusterCA.CertPEM())),
+			configMap("kubelet-ca-bundle", "ca.crt", string(clusterCA.CertPEM())+string(next.CertPEM())),
+			configMap("kubeadm-config", "ClusterConfiguration", "apiServer: {extraArgs: {kubelet-certificate-authority: /etc/kubernetes/pki/ca.crt}}"),
+		)},
+		now: time.Now(), replicas: []replica.Status{{BundleFile: bundleFile}},
+		nodes:   []fleet.Node{{Name: "a", Port: int(kubelet.Port()), Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: "127.0.0.1"}}}},
+		reports: []NodeReport{{Name: "a", Verdict: probe.OK, chain: []*x509.Certificate{leaf.Cert}}},
+	}
+	for says, run := range map[string]func(context.Context, *check) error{
+		"through kube-system/kube-apiserver-new, `logs` and `exec` would fail on a":   e.checkAPIServer,
+		"on a new control-plane host, kube-apiserver would trust only the cluster CA": e.checkClusterConfiguration,
+	} {
+		c := &check{Result: pass}
+		expect.OK(t, run(t.Context(), c))
+		expect.Equal(t, len(c.Findings), 1)
+		expect.OK(t, expect.Contains(fmt.Sprint(c.Findings), says))
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/x509"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -85,19 +86,17 @@ func (e *exam) checkCAExpiry(_ context.Context, c *check) error {
 	if e.trustErr != nil {
 		return e.trustErr
 	}
-	// A bundle may hold a CA that nothing needs any more, so the longest-lived one that each kubelet reaches counts.
-	roots := slices.SortedFunc(slices.Values(e.trust.roots), func(a, b *x509.Certificate) int { return b.NotAfter.Compare(a.NotAfter) })
-	soonest, seen := roots[0], map[string]bool{}
+	// A bundle may hold a CA that nothing needs any more, so what counts is each kubelet's longest-lived way to it.
+	soonest, seen := slices.MaxFunc(e.trust.roots, byExpiry), map[string]bool{}
 	for _, r := range e.reports {
-		if r.Verdict != probe.OK || seen[string(r.chain[0].AuthorityKeyId)] {
+		if r.Verdict != probe.OK {
 			continue
 		}
-		seen[string(r.chain[0].AuthorityKeyId)] = true
-		i := slices.IndexFunc(roots, func(root *x509.Certificate) bool {
-			return pkiutil.Verify(r.chain, []*x509.Certificate{root}, x509.ExtKeyUsageServerAuth, e.now) == nil
-		})
-		if i >= 0 && roots[i].NotAfter.Before(soonest.NotAfter) {
-			soonest = roots[i]
+		if issuers := fmt.Sprint(r.chain[0].Issuer, r.chain[0].AuthorityKeyId, len(r.chain)); !seen[issuers] {
+			seen[issuers] = true
+			if first := firstToExpire(r.chain, e.trust.roots, e.now); first != nil && byExpiry(first, soonest) < 0 {
+				soonest = first
+			}
 		}
 	}
 	name, expires := probe.Name(soonest.Subject), soonest.NotAfter
@@ -119,4 +118,18 @@ func (e *exam) checkCAExpiry(_ context.Context, c *check) error {
 		c.add(warn, fix, "it has less than 180 days left")
 	}
 	return nil
+}
+
+func byExpiry(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }
+
+// firstToExpire returns the CA or cross certificate whose end will stop chain from verifying, or nil if it does not verify now.
+func firstToExpire(chain, roots []*x509.Certificate, now time.Time) *x509.Certificate {
+	ways, _ := chain[0].Verify(x509.VerifyOptions{Roots: pkiutil.NewPool(roots...), Intermediates: pkiutil.NewPool(chain[1:]...), CurrentTime: now})
+	var latest *x509.Certificate
+	for _, way := range ways {
+		if first := slices.MinFunc(way[min(1, len(way)-1):], byExpiry); latest == nil || byExpiry(first, latest) > 0 {
+			latest = first
+		}
+	}
+	return latest
 }

@@ -11,7 +11,6 @@ import (
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
@@ -23,20 +22,15 @@ import (
 
 const (
 	clusterCAFile = "/etc/kubernetes/pki/ca.crt"
-	metricsAPI    = "v1beta1.metrics.k8s.io"
 	kopsFix       = "kOps needs no kubelet-ca. In `kops edit cluster`, set spec.metricsServer.insecure: false and spec.certManager.enabled: true"
 )
 
 // checkMetricsServer works out how it would dial and verify, which is how the kubelets are then judged.
 func (e *exam) checkMetricsServer(ctx context.Context, c *check) error {
 	e.trust, e.trustErr = e.bundleOrClusterCA(ctx)
-	programs, err := fleet.FindPrograms(ctx, e.Client, fleet.MetricsServer)
+	programs, err := fleet.FindPrograms(ctx, e.Client, e.Dynamic, fleet.MetricsServer)
 	if err != nil {
 		return err
-	}
-	// Anyone can give a Pod that label. The APIService says which namespace's is the real one.
-	if service, err := e.metricsAPIService(ctx); err == nil {
-		programs = slices.DeleteFunc(programs, func(p fleet.Program) bool { return !strings.HasPrefix(service.Service, p.Pod.Namespace+"/") })
 	}
 	if len(programs) == 0 {
 		c.skip("it has no Pod, so kubelets are judged as its own manifest would dial them")
@@ -103,7 +97,7 @@ func (e *exam) trustsRetiredCA(ctx context.Context, program fleet.Program) bool 
 }
 
 func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
-	programs, err := fleet.FindPrograms(ctx, e.Client, fleet.APIServer)
+	programs, err := fleet.FindPrograms(ctx, e.Client, e.Dynamic, fleet.APIServer)
 	if err != nil {
 		return err
 	}
@@ -114,7 +108,7 @@ func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
 		if !program.Verifies() {
 			c.add(warn, "once every kubelet is ok, set --"+fleet.CAFlag+" (docs/install-kubeadm.md)", "%s verifies no kubelet on `logs` and `exec`", program)
 		} else if e.trustsRetiredCA(ctx, program) {
-			c.add(warn, "point it at the bundle (docs/rotation.md)", "%s reads the cluster CA's file, so it still trusts that CA, which is retired", program)
+			c.add(warn, "point it at the bundle (docs/rotation.md)", "%s reads the cluster CA's file, so it trusts that CA, which is not in the bundle", program)
 		} else if bundle.HostFileOf(program, e.replicas).LoadedSince(program.Started()) == bundle.NotLoaded { // up to 1.35, it never rereads
 			c.add(warn, "on "+program.Pod.Spec.NodeName+", run `pkill -KILL --exact kube-apiserver`, and the kubelet starts it again",
 				"%s started before the bundle on its host was last written, so it may reject kubelets or trust a retired CA", program)
@@ -123,22 +117,41 @@ func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
 	if slices.ContainsFunc(programs, func(p fleet.Program) bool { return !p.Verifies() }) {
 		return nil
 	}
-	// Its CA and its choice of address are its own, so metrics-server's verdicts do not carry over.
-	trusted, err := e.trustOf(ctx, programs[0])
-	if e.Roots != nil {
-		trusted, err = trust{e.Roots, "--ca-file"}, nil
+	// Its CA and its choice of address are its own, so metrics-server's verdicts do not carry over. Nor do another host's.
+	tried := map[string]bool{}
+	for _, program := range programs {
+		trusted, err := e.trustOf(ctx, program)
+		if e.Roots != nil {
+			trusted, err = trust{e.Roots, "--ca-file"}, nil
+		}
+		preference, preferenceErr := program.Preference()
+		if err := cmp.Or(err, preferenceErr, e.nodesErr); err != nil {
+			return err
+		}
+		settings := fmt.Sprint(trusted.name, preference)
+		if tried[settings] {
+			continue
+		}
+		tried[settings] = true
+		reports, err := e.probe(ctx, e.nodes, preference, trusted)
+		if err != nil {
+			return err
+		}
+		if failing := slices.DeleteFunc(reports, func(r NodeReport) bool { return r.Verdict == probe.OK }); len(failing) > 0 {
+			c.add(warn, "mend those kubelets, or its --"+fleet.CAFlag+" and --kubelet-preferred-address-types",
+				"through %s, `logs` and `exec` would fail on %s: %s", program, namesOf(failing), failing[0].Detail)
+		}
+		c.summarize("it verifies kubelets against %s", trusted.name)
 	}
-	preference, preferenceErr := programs[0].Preference()
-	if err := cmp.Or(err, preferenceErr, e.nodesErr); err != nil {
-		return err
-	}
-	reports, err := e.probe(ctx, e.nodes, preference, trusted)
-	if failing := slices.DeleteFunc(reports, func(r NodeReport) bool { return r.Verdict == probe.OK }); len(failing) > 0 {
-		c.add(warn, "mend those kubelets, or its --"+fleet.CAFlag+" and --kubelet-preferred-address-types",
-			"`logs` and `exec` would fail on %s: %s", namesOf(failing), failing[0].Detail)
-	}
-	c.summarize("it verifies kubelets against %s", trusted.name)
-	return err
+	return nil
+}
+
+// beyondClusterCA returns the kubelets that verify, but not for someone who trusts only the cluster CA.
+func (e *exam) beyondClusterCA(ctx context.Context) ([]NodeReport, error) {
+	first, err := e.clusterCA(ctx)
+	return slices.DeleteFunc(slices.Clone(e.reports), func(r NodeReport) bool {
+		return r.Verdict != probe.OK || pkiutil.Verify(r.chain, first.roots, x509.ExtKeyUsageServerAuth, e.now) == nil
+	}), err
 }
 
 // checkBundleRead looks for a metrics-server that read the bundle before it last changed. Up to 0.8 it never rereads.
@@ -150,14 +163,12 @@ func (e *exam) checkBundleRead(ctx context.Context, c *check) error {
 	if read, err := bundle.CopyReadBy(ctx, e.Client, *program, e.replicas); err != nil || read.LoadedSince(program.Started()) != bundle.NotLoaded {
 		return err
 	}
-	first, err := e.clusterCA(ctx)
+	beyond, err := e.beyondClusterCA(ctx)
 	if err != nil {
 		return err
 	}
 	restart := "kubectl -n " + program.Pod.Namespace + " rollout restart deployment metrics-server"
-	if slices.ContainsFunc(e.reports, func(r NodeReport) bool {
-		return r.Verdict == probe.OK && pkiutil.Verify(r.chain, first.roots, x509.ExtKeyUsageServerAuth, e.now) != nil
-	}) {
+	if len(beyond) > 0 {
 		c.add(fail, restart, "%s started before the bundle changed, and may not know the CA that kubelets now have", program)
 	} else {
 		c.add(warn, restart, "%s started before the bundle changed, so it relies on cross certificates and may trust a retired CA", program)
@@ -165,18 +176,10 @@ func (e *exam) checkBundleRead(ctx context.Context, c *check) error {
 	return nil
 }
 
-func (e *exam) metricsAPIService(ctx context.Context) (kube.APIService, error) {
-	object, err := e.Dynamic.Resource(kube.APIServices()).Get(ctx, metricsAPI, metav1.GetOptions{})
-	if err != nil {
-		return kube.APIService{}, err
-	}
-	return kube.ReadAPIService(object), nil
-}
-
 func (e *exam) checkAPIService(ctx context.Context, c *check) error {
-	service, err := e.metricsAPIService(ctx)
+	service, err := kube.GetAPIService(ctx, e.Dynamic, kube.MetricsAPI)
 	if apierrors.IsNotFound(err) {
-		c.skip("there is no APIService " + metricsAPI)
+		c.skip("there is no APIService " + kube.MetricsAPI)
 		return nil
 	}
 	if err != nil {
@@ -187,10 +190,10 @@ func (e *exam) checkAPIService(ctx context.Context, c *check) error {
 		fix = kopsFix
 	}
 	if service.Insecure {
-		c.add(warn, fix, "%s has insecureSkipTLSVerify, so kube-apiserver does not verify metrics-server", metricsAPI)
+		c.add(warn, fix, "%s has insecureSkipTLSVerify, so kube-apiserver does not verify metrics-server", kube.MetricsAPI)
 	}
 	if service.Unavailable != "" {
-		c.add(warn, "kubectl describe apiservice "+metricsAPI, "kube-apiserver cannot reach metrics-server: %s", service.Unavailable)
+		c.add(warn, "kubectl describe apiservice "+kube.MetricsAPI, "kube-apiserver cannot reach metrics-server: %s", service.Unavailable)
 	}
 	if c.Result == pass {
 		c.summarize("kube-apiserver verifies metrics-server")

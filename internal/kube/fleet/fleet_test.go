@@ -59,7 +59,7 @@ func TestOnlyLivePodsInKubeSystemCountAsTheAPIServer(t *testing.T) {
 		}
 	}
 	client := fake.NewSimpleClientset(pod("kube-system", "live", corev1.PodRunning), pod("kube-system", "ended", corev1.PodFailed), pod("tenant", "posing", corev1.PodRunning))
-	programs := testpki.Must(fleet.FindPrograms(t.Context(), client, fleet.APIServer))
+	programs := testpki.Must(fleet.FindPrograms(t.Context(), client, nil, fleet.APIServer))
 	expect.Equal(t, fmt.Sprint(programs), "[kube-system/live]")
 	if !programs[0].Verifies() {
 		t.Error("the flags were read from the sidecar, not from the container named kube-apiserver")

@@ -1,17 +1,22 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"path"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/podspec"
 )
 
@@ -36,11 +41,11 @@ type Program struct {
 }
 
 // FindPrograms returns the Pods of a component, by the labels that kubeadm, kOps and Helm charts give it.
-func FindPrograms(ctx context.Context, client kubernetes.Interface, component Component) ([]Program, error) {
-	// Anyone can label a Pod in their own namespace as the control plane.
-	namespace := metav1.NamespaceSystem
+func FindPrograms(ctx context.Context, client kubernetes.Interface, apiServices dynamic.Interface, component Component) ([]Program, error) {
+	// Anyone can label a Pod in their own namespace as one of these.
+	namespace, home := metav1.NamespaceSystem, metav1.NamespaceSystem
 	if component == MetricsServer {
-		namespace = metav1.NamespaceAll
+		namespace, home = metav1.NamespaceAll, metricsNamespace(ctx, apiServices)
 	}
 	var programs []Program
 	for _, label := range []string{"component", "k8s-app", "app.kubernetes.io/name"} {
@@ -51,7 +56,7 @@ func FindPrograms(ctx context.Context, client kubernetes.Interface, component Co
 		for i := range pods.Items {
 			pod := &pods.Items[i]
 			seen := slices.ContainsFunc(programs, func(p Program) bool { return p.Pod.Namespace == pod.Namespace && p.Pod.Name == pod.Name })
-			if seen || Ended(pod) || len(pod.Spec.Containers) == 0 {
+			if seen || (home != metav1.NamespaceAll && pod.Namespace != home) || Ended(pod) || len(pod.Spec.Containers) == 0 {
 				continue
 			}
 			named := slices.IndexFunc(pod.Spec.Containers, func(c corev1.Container) bool { return c.Name == string(component) })
@@ -59,6 +64,16 @@ func FindPrograms(ctx context.Context, client kubernetes.Interface, component Co
 		}
 	}
 	return programs, nil
+}
+
+// metricsNamespace returns where the APIService says that the real metrics-server is. If that cannot be read, it could be anywhere.
+func metricsNamespace(ctx context.Context, apiServices dynamic.Interface) string {
+	service, err := kube.GetAPIService(ctx, apiServices, kube.MetricsAPI)
+	if err != nil && !apierrors.IsNotFound(err) {
+		return metav1.NamespaceAll
+	}
+	namespace, _, _ := strings.Cut(service.Service, "/")
+	return cmp.Or(namespace, metav1.NamespaceSystem)
 }
 
 // Ended reports whether a Pod's containers will never run again.

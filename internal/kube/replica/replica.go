@@ -53,6 +53,8 @@ type Status struct {
 	BundleWrittenAt time.Time `json:"bundleWrittenAt,omitzero"`
 	// PolicyHash differs between replicas that would decide a request differently.
 	PolicyHash string `json:"policyHash"`
+	// KeysetFormat is the newest that it reads. It is 0 in the report of a release that reads only the first.
+	KeysetFormat int `json:"keysetFormat,omitempty"`
 
 	// Agents is nil if it could not be reported.
 	Agents Agents `json:"-"`

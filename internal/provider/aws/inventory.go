@@ -58,14 +58,14 @@ func (i inventory) queries(node, idHint string) []membership.Query {
 
 func (i inventory) Owns(node string) bool { return len(i.rules.Queries(node)) > 0 }
 
-func (i inventory) StatusOf(ctx context.Context, node, idHint string) machine.Status {
+func (i inventory) PresenceOf(ctx context.Context, node, idHint string) machine.Presence {
 	queries := i.queries(node, idHint)
 	if idHint != "" {
 		queries = append(queries, membership.ByID(idHint))
 	}
 	found, err := i.ec2.Find(ctx, queries...)
 	if err != nil || len(queries) == 0 {
-		return machine.Status{Presence: machine.Unknown}
+		return machine.Unknown
 	}
-	return membership.StatusOf(found)
+	return membership.PresenceOf(found)
 }

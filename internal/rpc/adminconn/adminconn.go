@@ -2,12 +2,15 @@
 package adminconn
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -69,7 +72,10 @@ func Remote(ctx context.Context, config *rest.Config, namespace, server string) 
 	if err != nil {
 		return nil, err
 	}
-	roots, err := bundle.Published(ctx, client, namespace)
+	published := func(ctx context.Context) ([]*x509.Certificate, error) {
+		return bundle.Published(ctx, client, namespace)
+	}
+	roots, err := published(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("is kubelet-ca installed? Reading its bundle %w", err)
 	}
@@ -94,8 +100,33 @@ func Remote(ctx context.Context, config *rest.Config, namespace, server string) 
 	replicas := manual.NewBuilderWithScheme("replicas")
 	replicas.InitialState(resolver.State{Addresses: addresses})
 	return dial("replicas:///"+policy.ServerName, grpc.WithResolvers(replicas),
-		grpc.WithTransportCredentials(credentials.NewTLS(tlsConfig)), grpc.WithPerRPCCredentials(bearer{wrapped}))
+		grpc.WithTransportCredentials(&publishedTrust{TransportCredentials: credentials.NewTLS(tlsConfig), config: tlsConfig, read: published}),
+		grpc.WithPerRPCCredentials(bearer{wrapped}))
 }
+
+// publishedTrust reads the bundle again for each new connection, since a rotation can outlast the CAs that it began with.
+type publishedTrust struct {
+	credentials.TransportCredentials
+	config *tls.Config
+	read   func(context.Context) ([]*x509.Certificate, error)
+	latest atomic.Pointer[x509.CertPool]
+}
+
+// rereadTimeout leaves most of gRPC's time for the handshake itself.
+const rereadTimeout = 3 * time.Second
+
+func (p *publishedTrust) ClientHandshake(ctx context.Context, authority string, conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	readCtx, cancel := context.WithTimeout(ctx, rereadTimeout)
+	defer cancel()
+	if roots, err := p.read(readCtx); err == nil { // otherwise the last bundle has to do
+		p.latest.Store(pkiutil.NewPool(roots...))
+	}
+	config := p.config.Clone()
+	config.RootCAs = cmp.Or(p.latest.Load(), config.RootCAs)
+	return credentials.NewTLS(config).ClientHandshake(ctx, authority, conn)
+}
+
+func (p *publishedTrust) Clone() credentials.TransportCredentials { return p }
 
 func replicaAddresses(ctx context.Context, leases replica.Leases) ([]resolver.Address, error) {
 	live, err := leases.Live(ctx, time.Now())

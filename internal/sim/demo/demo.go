@@ -48,14 +48,21 @@ type Demo struct {
 	server    *sandbox.Server
 	instances []awssim.Instance
 	scratch   string
+	env       serverconfig.Environment
+	// throwaway is set if the CA is not the operator's.
+	throwaway bool
 }
 
 // Start checks all input before it writes anything to the directory.
-func Start(ctx context.Context, config Config, stderr io.Writer) (_ *Demo, err error) {
+func Start(ctx context.Context, config Config, stderr io.Writer) (*Demo, error) {
+	return start(ctx, config, serverconfig.Environment{Log: slog.New(slog.NewTextHandler(stderr, &slog.HandlerOptions{Level: slog.LevelError}))})
+}
+
+func start(ctx context.Context, config Config, env serverconfig.Environment) (_ *Demo, err error) {
 	if (config.CACert == "") != (config.CAKey == "") {
 		return nil, term.Usagef("give both --ca-cert and --ca-key, or neither")
 	}
-	d := &Demo{config: config}
+	d := &Demo{config: config, env: env, throwaway: config.CACert == ""}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, d.Close())
@@ -71,12 +78,12 @@ func Start(ctx context.Context, config Config, stderr io.Writer) (_ *Demo, err e
 	if d.scratch, err = os.MkdirTemp("", "kubelet-ca-demo-state-"); err != nil {
 		return nil, err
 	}
-	if config.CACert == "" {
+	if d.throwaway {
 		if d.config.CACert, d.config.CAKey, err = writeClusterCA(d.scratch); err != nil {
 			return nil, err
 		}
 	}
-	return d, d.startServer(ctx, stderr)
+	return d, d.startServer(ctx)
 }
 
 func (d *Demo) readInstances() ([]awssim.Instance, error) {
@@ -94,7 +101,7 @@ func (d *Demo) readInstances() ([]awssim.Instance, error) {
 	return instances, nil
 }
 
-func (d *Demo) startServer(ctx context.Context, stderr io.Writer) error {
+func (d *Demo) startServer(ctx context.Context) error {
 	c := sandbox.ServerConfig(d.scratch, d.config.CACert, d.config.CAKey)
 	c.Lifetime, c.Listen = d.config.Lifetime, d.config.Listen
 	c.Policy.ServiceCIDRs = []netip.Prefix{netip.MustParsePrefix("10.96.0.1/32")} // the API server's, as kubeadm has it
@@ -123,10 +130,8 @@ func (d *Demo) startServer(ctx context.Context, stderr io.Writer) error {
 	} else if err := pkiutil.WriteFile(c.Bundle.File, pkiutil.EncodeCertificates(chain...), 0o644); err != nil {
 		return err
 	}
-	d.server, err = sandbox.StartServer(ctx, c, serverconfig.Environment{
-		OpenProvider: aws.Opener(d.aws.Config(d.aws.ServerCredentials())),
-		Log:          slog.New(slog.NewTextHandler(stderr, &slog.HandlerOptions{Level: slog.LevelError})),
-	})
+	d.env.OpenProvider = aws.Opener(d.aws.Config(d.aws.ServerCredentials()))
+	d.server, err = sandbox.StartServer(ctx, c, d.env)
 	return err
 }
 

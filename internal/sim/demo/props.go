@@ -8,12 +8,12 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"errors"
-	"net"
 	"net/netip"
 	"path/filepath"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
+	"github.com/kubeletca/kubelet-ca/internal/sim/kubesim"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
@@ -67,20 +67,14 @@ func kubeletsOwn(instance *awssim.Instance) (tls.Certificate, error) {
 
 // handshake serves cert on loopback, and connects as a verifier that believes it dialled host.
 func handshake(ctx context.Context, cert tls.Certificate, roots []*x509.Certificate, host string) error {
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	address, err := kubesim.Serve(ctx, func() (tls.Certificate, error) { return cert, nil })
 	if err != nil {
 		return err
 	}
-	defer func() { _ = listener.Close() }()
-	go func() {
-		if conn, err := listener.Accept(); err == nil {
-			// The client's view is the one reported.
-			_ = tls.Server(conn, &tls.Config{Certificates: []tls.Certificate{cert}, MinVersion: tls.VersionTLS12}).HandshakeContext(ctx)
-			_ = conn.Close()
-		}
-	}()
 	dialer := tls.Dialer{Config: &tls.Config{RootCAs: pkiutil.NewPool(roots...), ServerName: host, MinVersion: tls.VersionTLS12}}
-	conn, err := dialer.DialContext(ctx, "tcp", listener.Addr().String())
+	conn, err := dialer.DialContext(ctx, "tcp", address.String())
 	if err == nil {
 		_ = conn.Close()
 	}

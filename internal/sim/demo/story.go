@@ -3,6 +3,7 @@ package demo
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"slices"
 	"strings"
 	"time"
@@ -21,6 +22,8 @@ type report struct {
 	Before   []verification `json:"before,omitempty"`
 	After    []verification `json:"after,omitempty"`
 	Impostor *outcome       `json:"impostor,omitempty"`
+	// Rotation is not set with the operator's own CA, which the demo has no business cross-signing with.
+	Rotation []moment `json:"rotation,omitempty"`
 	// These are set only with --keep.
 	Server string `json:"server,omitempty"`
 	Socket string `json:"socket,omitempty"`
@@ -39,9 +42,13 @@ func (d *Demo) Play(ctx context.Context) (_ term.Report, good bool, err error) {
 	if d.config.Keep {
 		r.Server, r.Socket = d.server.Address, d.path("admin.sock")
 	}
+	roots, err := pkiutil.ReadCertificates(d.path("ca.crt"))
+	if err != nil {
+		return nil, false, err
+	}
 	story := d.config.Instances == ""
 	if story {
-		if r.Before, err = d.verifyEach(ctx, d.instances[:1], kubeletsOwn); err != nil {
+		if r.Before, err = d.verifyEach(ctx, roots, d.instances[:1], kubeletsOwn); err != nil {
 			return nil, false, err
 		}
 	}
@@ -59,25 +66,28 @@ func (d *Demo) Play(ctx context.Context) (_ term.Report, good bool, err error) {
 		return r, good, nil
 	}
 
-	r.After, err = d.verifyEach(ctx, d.instances, func(instance *awssim.Instance) (tls.Certificate, error) {
-		return tls.LoadX509KeyPair(d.path(instance.ID, storeLink), d.path(instance.ID, storeLink))
-	})
-	if err != nil {
+	if r.After, err = d.verifyEach(ctx, roots, d.instances, d.installed); err != nil {
 		return nil, false, err
 	}
 	// The right role name and a real node's instance ID, from another account.
 	creds := d.aws.NewCredentials(awssim.Principal{Account: "999988887777", Role: sandbox.Role, Session: d.instances[0].ID})
 	impostor, err := d.enrol(ctx, "impostor", creds)
 	r.Impostor = &impostor
-	rejected := func(v verification) bool { return v.Error != "" }
-	return r, rejected(r.Before[0]) && !slices.ContainsFunc(r.After, rejected) && impostor.Reason != "", err
+	if err == nil && d.throwaway {
+		r.Rotation, err = d.rotate(ctx)
+	}
+	flawless := !slices.ContainsFunc(r.Rotation, func(m moment) bool { return slices.ContainsFunc(m.Kubelets, verification.rejected) })
+	return r, r.Before[0].rejected() && !slices.ContainsFunc(r.After, verification.rejected) && impostor.Reason != "" && flawless, err
 }
 
-func (d *Demo) verifyEach(ctx context.Context, instances []awssim.Instance, served func(*awssim.Instance) (tls.Certificate, error)) ([]verification, error) {
-	roots, err := pkiutil.ReadCertificates(d.path("ca.crt"))
-	if err != nil {
-		return nil, err
-	}
+func (v verification) rejected() bool { return v.Error != "" }
+
+// installed is what an instance's kubelet would serve.
+func (d *Demo) installed(instance *awssim.Instance) (tls.Certificate, error) {
+	return tls.LoadX509KeyPair(d.path(instance.ID, storeLink), d.path(instance.ID, storeLink))
+}
+
+func (d *Demo) verifyEach(ctx context.Context, roots []*x509.Certificate, instances []awssim.Instance, served func(*awssim.Instance) (tls.Certificate, error)) ([]verification, error) {
 	var results []verification
 	for i := range instances {
 		cert, err := served(&instances[i])
@@ -122,6 +132,7 @@ func (r *report) Print(page *term.Page) {
 			page.Verdictf(false, "   refused, %s: %s", r.Impostor.Reason, r.Impostor.Message)
 		}
 	}
+	printRotation(page, r.Rotation)
 	page.Linef("")
 	if !r.shortened.IsZero() {
 		page.Linef("Warning: the certificates were cut short, because the CA expires at %s.", text.Time(r.shortened))

@@ -4,6 +4,7 @@ package sandbox
 
 import (
 	"context"
+	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/config"
@@ -33,8 +34,11 @@ type AWS struct {
 }
 
 // StartAWS starts a simulator of a region. Close its Endpoint.
-func StartAWS(region string) (*AWS, error) {
-	cloud := awssim.New(awssim.Options{Region: region, Account: Account})
+func StartAWS(region string) (*AWS, error) { return StartAWSAt(region, time.Now) }
+
+// StartAWSAt is StartAWS with another clock.
+func StartAWSAt(region string, now func() time.Time) (*AWS, error) {
+	cloud := awssim.New(awssim.Options{Region: region, Account: Account, Now: now})
 	endpoint, err := cloud.Start()
 	return &AWS{Cloud: cloud, Endpoint: endpoint, Region: region}, err
 }

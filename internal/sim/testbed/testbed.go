@@ -44,8 +44,8 @@ type Bed struct {
 	// NoChecks keeps the server's health checks away from the simulator, for a test that counts calls.
 	NoChecks bool
 
-	offset   atomic.Int64
-	launched atomic.Uint32
+	offset, awsOffset atomic.Int64
+	launched          atomic.Uint32
 }
 
 // New returns a bed in us-west-2, with no server yet.
@@ -54,7 +54,8 @@ func New(t testing.TB) *Bed { return InRegion(t, "us-west-2") }
 // InRegion is New for any region.
 func InRegion(t testing.TB, region string) *Bed {
 	t.Helper()
-	b := &Bed{T: t, AWS: testpki.Must(sandbox.StartAWS(region)), CA: testpki.CA("kubernetes")}
+	b := &Bed{T: t, CA: testpki.CA("kubernetes")}
+	b.AWS = testpki.Must(sandbox.StartAWSAt(region, func() time.Time { return time.Now().Add(time.Duration(b.awsOffset.Load())) }))
 	t.Cleanup(b.AWS.Endpoint.Close)
 	// t.TempDir can be too long for a socket's path.
 	dir := testpki.Must(os.MkdirTemp("", "bed")) //nolint:usetesting // See above.
@@ -103,6 +104,18 @@ func (b *Bed) Now() time.Time { return time.Now().Add(time.Duration(b.offset.Loa
 
 // Advance moves the server's clock. The simulator's stays.
 func (b *Bed) Advance(d time.Duration) { b.offset.Add(int64(d)) }
+
+// PassTime moves the simulator's clock along with the server's.
+func (b *Bed) PassTime(d time.Duration) {
+	b.Advance(d)
+	b.awsOffset.Add(int64(d))
+}
+
+// UseCA makes ca the one that seeds the keyset.
+func (b *Bed) UseCA(ca testpki.Pair) {
+	b.CA = ca
+	b.Config.CACert, b.Config.CAKey = ca.Files(b.T)
+}
 
 // Start starts the server, or restarts it on the same address.
 func (b *Bed) Start() *Bed {

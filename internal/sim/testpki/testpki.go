@@ -53,6 +53,11 @@ func AsCA(name string) Edit {
 	}
 }
 
+// PathLimit sets how many CAs may be below a CA. Cluster API's CA has 0.
+func PathLimit(n int) Edit {
+	return func(c *x509.Certificate) { c.MaxPathLen, c.MaxPathLenZero = n, n == 0 }
+}
+
 // AsClient makes a template a Kubernetes user's.
 func AsClient(user string, groups ...string) Edit {
 	return func(c *x509.Certificate) {

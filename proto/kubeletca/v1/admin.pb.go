@@ -539,8 +539,11 @@ type GetStatusResponse struct {
 	Allowed       []*NodeOrder   `protobuf:"bytes,9,rep,name=allowed,proto3" json:"allowed,omitempty"`
 	Denied        []*NodeOrder   `protobuf:"bytes,10,rep,name=denied,proto3" json:"denied,omitempty"`
 	Reissue       *ReissueStatus `protobuf:"bytes,11,opt,name=reissue,proto3" json:"reissue,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// What works today, and needs attention.
+	Warnings       []string        `protobuf:"bytes,12,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	PendingRequest *PendingRequest `protobuf:"bytes,13,opt,name=pending_request,json=pendingRequest,proto3" json:"pending_request,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -650,6 +653,83 @@ func (x *GetStatusResponse) GetReissue() *ReissueStatus {
 	return nil
 }
 
+func (x *GetStatusResponse) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetPendingRequest() *PendingRequest {
+	if x != nil {
+		return x.PendingRequest
+	}
+	return nil
+}
+
+// PendingRequest is a key that waits for an outside CA to sign its certificate.
+type PendingRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A PKCS#10 request, DER.
+	Csr []byte `protobuf:"bytes,1,opt,name=csr,proto3" json:"csr,omitempty"`
+	// As in CA.
+	Key           string                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	CreatedAt     *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PendingRequest) Reset() {
+	*x = PendingRequest{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PendingRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PendingRequest) ProtoMessage() {}
+
+func (x *PendingRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PendingRequest.ProtoReflect.Descriptor instead.
+func (*PendingRequest) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *PendingRequest) GetCsr() []byte {
+	if x != nil {
+		return x.Csr
+	}
+	return nil
+}
+
+func (x *PendingRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *PendingRequest) GetCreatedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreatedAt
+	}
+	return nil
+}
+
 type CA struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -661,14 +741,16 @@ type CA struct {
 	CrossSignedBy  []string               `protobuf:"bytes,5,rep,name=cross_signed_by,json=crossSignedBy,proto3" json:"cross_signed_by,omitempty"`
 	StateChangedAt *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=state_changed_at,json=stateChangedAt,proto3" json:"state_changed_at,omitempty"`
 	// The earliest expiry of its certificate and its issuers'.
-	NotAfter      *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=not_after,json=notAfter,proto3" json:"not_after,omitempty"`
+	NotAfter *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=not_after,json=notAfter,proto3" json:"not_after,omitempty"`
+	// When it last joined the bundle. An older server does not say.
+	TrustedSince  *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=trusted_since,json=trustedSince,proto3" json:"trusted_since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CA) Reset() {
 	*x = CA{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[6]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -680,7 +762,7 @@ func (x *CA) String() string {
 func (*CA) ProtoMessage() {}
 
 func (x *CA) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[6]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -693,7 +775,7 @@ func (x *CA) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CA.ProtoReflect.Descriptor instead.
 func (*CA) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{6}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *CA) GetId() string {
@@ -745,6 +827,13 @@ func (x *CA) GetNotAfter() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *CA) GetTrustedSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.TrustedSince
+	}
+	return nil
+}
+
 type Replica struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Name        string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -761,7 +850,7 @@ type Replica struct {
 
 func (x *Replica) Reset() {
 	*x = Replica{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[7]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -773,7 +862,7 @@ func (x *Replica) String() string {
 func (*Replica) ProtoMessage() {}
 
 func (x *Replica) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[7]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -786,7 +875,7 @@ func (x *Replica) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Replica.ProtoReflect.Descriptor instead.
 func (*Replica) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Replica) GetName() string {
@@ -850,7 +939,7 @@ type NodeOrder struct {
 
 func (x *NodeOrder) Reset() {
 	*x = NodeOrder{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[8]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -862,7 +951,7 @@ func (x *NodeOrder) String() string {
 func (*NodeOrder) ProtoMessage() {}
 
 func (x *NodeOrder) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[8]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -875,7 +964,7 @@ func (x *NodeOrder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeOrder.ProtoReflect.Descriptor instead.
 func (*NodeOrder) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *NodeOrder) GetNode() string {
@@ -917,7 +1006,7 @@ type ReissueStatus struct {
 
 func (x *ReissueStatus) Reset() {
 	*x = ReissueStatus{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[9]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -929,7 +1018,7 @@ func (x *ReissueStatus) String() string {
 func (*ReissueStatus) ProtoMessage() {}
 
 func (x *ReissueStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[9]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -942,7 +1031,7 @@ func (x *ReissueStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReissueStatus.ProtoReflect.Descriptor instead.
 func (*ReissueStatus) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ReissueStatus) GetId() string {
@@ -1020,7 +1109,7 @@ type StageCARequest struct {
 
 func (x *StageCARequest) Reset() {
 	*x = StageCARequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[10]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1032,7 +1121,7 @@ func (x *StageCARequest) String() string {
 func (*StageCARequest) ProtoMessage() {}
 
 func (x *StageCARequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[10]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1045,7 +1134,7 @@ func (x *StageCARequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StageCARequest.ProtoReflect.Descriptor instead.
 func (*StageCARequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StageCARequest) GetOptions() *ChangeOptions {
@@ -1120,17 +1209,21 @@ func (*StageCARequest_KmsKeyArn) isStageCARequest_Source() {}
 
 type ImportedCA struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// PEM: the CA and, for an intermediate, its issuers.
+	// PEM: the CA and, for an intermediate, perhaps its issuers.
 	Certificates []byte `protobuf:"bytes,1,opt,name=certificates,proto3" json:"certificates,omitempty"`
-	// An absolute path on every server's host. Empty: trust the CA, but never sign with it.
-	KeyFile       string `protobuf:"bytes,2,opt,name=key_file,json=keyFile,proto3" json:"key_file,omitempty"`
+	// An absolute path on every server's host. With neither this nor kms_key_arn, the
+	// key is the pending request's if it matches. Otherwise the CA is trusted, but never signs.
+	KeyFile   string `protobuf:"bytes,2,opt,name=key_file,json=keyFile,proto3" json:"key_file,omitempty"`
+	KmsKeyArn string `protobuf:"bytes,3,opt,name=kms_key_arn,json=kmsKeyArn,proto3" json:"kms_key_arn,omitempty"`
+	// Put an intermediate's issuers in the bundle too. Verifiers then accept all that those sign.
+	TrustIssuers  bool `protobuf:"varint,4,opt,name=trust_issuers,json=trustIssuers,proto3" json:"trust_issuers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ImportedCA) Reset() {
 	*x = ImportedCA{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[11]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1142,7 +1235,7 @@ func (x *ImportedCA) String() string {
 func (*ImportedCA) ProtoMessage() {}
 
 func (x *ImportedCA) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[11]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1155,7 +1248,7 @@ func (x *ImportedCA) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportedCA.ProtoReflect.Descriptor instead.
 func (*ImportedCA) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ImportedCA) GetCertificates() []byte {
@@ -1172,6 +1265,20 @@ func (x *ImportedCA) GetKeyFile() string {
 	return ""
 }
 
+func (x *ImportedCA) GetKmsKeyArn() string {
+	if x != nil {
+		return x.KmsKeyArn
+	}
+	return ""
+}
+
+func (x *ImportedCA) GetTrustIssuers() bool {
+	if x != nil {
+		return x.TrustIssuers
+	}
+	return false
+}
+
 type StageCAResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Plan          *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
@@ -1181,7 +1288,7 @@ type StageCAResponse struct {
 
 func (x *StageCAResponse) Reset() {
 	*x = StageCAResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[12]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1193,7 +1300,7 @@ func (x *StageCAResponse) String() string {
 func (*StageCAResponse) ProtoMessage() {}
 
 func (x *StageCAResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[12]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1206,7 +1313,7 @@ func (x *StageCAResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StageCAResponse.ProtoReflect.Descriptor instead.
 func (*StageCAResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StageCAResponse) GetPlan() *Plan {
@@ -1223,13 +1330,15 @@ type PromoteCARequest struct {
 	CaId string `protobuf:"bytes,2,opt,name=ca_id,json=caId,proto3" json:"ca_id,omitempty"`
 	// The operator attests that every verifier trusts the current bundle. Audited.
 	VerifiersReady bool `protobuf:"varint,3,opt,name=verifiers_ready,json=verifiersReady,proto3" json:"verifiers_ready,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The operator attests that every agent, and all user data, trusts the current bundle. Audited.
+	AgentsReady   bool `protobuf:"varint,4,opt,name=agents_ready,json=agentsReady,proto3" json:"agents_ready,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PromoteCARequest) Reset() {
 	*x = PromoteCARequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[13]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1241,7 +1350,7 @@ func (x *PromoteCARequest) String() string {
 func (*PromoteCARequest) ProtoMessage() {}
 
 func (x *PromoteCARequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[13]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1254,7 +1363,7 @@ func (x *PromoteCARequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromoteCARequest.ProtoReflect.Descriptor instead.
 func (*PromoteCARequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *PromoteCARequest) GetOptions() *ChangeOptions {
@@ -1278,6 +1387,13 @@ func (x *PromoteCARequest) GetVerifiersReady() bool {
 	return false
 }
 
+func (x *PromoteCARequest) GetAgentsReady() bool {
+	if x != nil {
+		return x.AgentsReady
+	}
+	return false
+}
+
 type PromoteCAResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Plan          *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
@@ -1287,7 +1403,7 @@ type PromoteCAResponse struct {
 
 func (x *PromoteCAResponse) Reset() {
 	*x = PromoteCAResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[14]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1299,7 +1415,7 @@ func (x *PromoteCAResponse) String() string {
 func (*PromoteCAResponse) ProtoMessage() {}
 
 func (x *PromoteCAResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[14]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1312,7 +1428,7 @@ func (x *PromoteCAResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromoteCAResponse.ProtoReflect.Descriptor instead.
 func (*PromoteCAResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PromoteCAResponse) GetPlan() *Plan {
@@ -1330,13 +1446,14 @@ type RetireCARequest struct {
 	VerifiersReady bool   `protobuf:"varint,3,opt,name=verifiers_ready,json=verifiersReady,proto3" json:"verifiers_ready,omitempty"`
 	// Also stop sending the cross certificates that this CA signed.
 	DropCrossCertificates bool `protobuf:"varint,4,opt,name=drop_cross_certificates,json=dropCrossCertificates,proto3" json:"drop_cross_certificates,omitempty"`
+	AgentsReady           bool `protobuf:"varint,5,opt,name=agents_ready,json=agentsReady,proto3" json:"agents_ready,omitempty"`
 	unknownFields         protoimpl.UnknownFields
 	sizeCache             protoimpl.SizeCache
 }
 
 func (x *RetireCARequest) Reset() {
 	*x = RetireCARequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[15]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1348,7 +1465,7 @@ func (x *RetireCARequest) String() string {
 func (*RetireCARequest) ProtoMessage() {}
 
 func (x *RetireCARequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[15]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1361,7 +1478,7 @@ func (x *RetireCARequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RetireCARequest.ProtoReflect.Descriptor instead.
 func (*RetireCARequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RetireCARequest) GetOptions() *ChangeOptions {
@@ -1392,6 +1509,13 @@ func (x *RetireCARequest) GetDropCrossCertificates() bool {
 	return false
 }
 
+func (x *RetireCARequest) GetAgentsReady() bool {
+	if x != nil {
+		return x.AgentsReady
+	}
+	return false
+}
+
 type RetireCAResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Plan          *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
@@ -1401,7 +1525,7 @@ type RetireCAResponse struct {
 
 func (x *RetireCAResponse) Reset() {
 	*x = RetireCAResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[16]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1413,7 +1537,7 @@ func (x *RetireCAResponse) String() string {
 func (*RetireCAResponse) ProtoMessage() {}
 
 func (x *RetireCAResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[16]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1426,12 +1550,403 @@ func (x *RetireCAResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RetireCAResponse.ProtoReflect.Descriptor instead.
 func (*RetireCAResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RetireCAResponse) GetPlan() *Plan {
 	if x != nil {
 		return x.Plan
+	}
+	return nil
+}
+
+type ForgetCAsRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Options *ChangeOptions         `protobuf:"bytes,1,opt,name=options,proto3" json:"options,omitempty"`
+	// IDs or unique prefixes; or all, for every retired CA.
+	CaIds          []string `protobuf:"bytes,2,rep,name=ca_ids,json=caIds,proto3" json:"ca_ids,omitempty"`
+	All            bool     `protobuf:"varint,3,opt,name=all,proto3" json:"all,omitempty"`
+	VerifiersReady bool     `protobuf:"varint,4,opt,name=verifiers_ready,json=verifiersReady,proto3" json:"verifiers_ready,omitempty"`
+	AgentsReady    bool     `protobuf:"varint,5,opt,name=agents_ready,json=agentsReady,proto3" json:"agents_ready,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *ForgetCAsRequest) Reset() {
+	*x = ForgetCAsRequest{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForgetCAsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForgetCAsRequest) ProtoMessage() {}
+
+func (x *ForgetCAsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForgetCAsRequest.ProtoReflect.Descriptor instead.
+func (*ForgetCAsRequest) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ForgetCAsRequest) GetOptions() *ChangeOptions {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
+func (x *ForgetCAsRequest) GetCaIds() []string {
+	if x != nil {
+		return x.CaIds
+	}
+	return nil
+}
+
+func (x *ForgetCAsRequest) GetAll() bool {
+	if x != nil {
+		return x.All
+	}
+	return false
+}
+
+func (x *ForgetCAsRequest) GetVerifiersReady() bool {
+	if x != nil {
+		return x.VerifiersReady
+	}
+	return false
+}
+
+func (x *ForgetCAsRequest) GetAgentsReady() bool {
+	if x != nil {
+		return x.AgentsReady
+	}
+	return false
+}
+
+type ForgetCAsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Plan          *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForgetCAsResponse) Reset() {
+	*x = ForgetCAsResponse{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForgetCAsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForgetCAsResponse) ProtoMessage() {}
+
+func (x *ForgetCAsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForgetCAsResponse.ProtoReflect.Descriptor instead.
+func (*ForgetCAsResponse) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *ForgetCAsResponse) GetPlan() *Plan {
+	if x != nil {
+		return x.Plan
+	}
+	return nil
+}
+
+type RequestCARequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Options *ChangeOptions         `protobuf:"bytes,1,opt,name=options,proto3" json:"options,omitempty"`
+	// None: generate a P-256 key.
+	//
+	// Types that are valid to be assigned to Source:
+	//
+	//	*RequestCARequest_Generate
+	//	*RequestCARequest_KmsKeyArn
+	Source isRequestCARequest_Source `protobuf_oneof:"source"`
+	// The subject to ask for. The common name is made up if it is empty.
+	CommonName    string   `protobuf:"bytes,4,opt,name=common_name,json=commonName,proto3" json:"common_name,omitempty"`
+	Organizations []string `protobuf:"bytes,5,rep,name=organizations,proto3" json:"organizations,omitempty"`
+	// Drop the pending request instead, and destroy its key if it was generated.
+	Cancel        bool `protobuf:"varint,6,opt,name=cancel,proto3" json:"cancel,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RequestCARequest) Reset() {
+	*x = RequestCARequest{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RequestCARequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RequestCARequest) ProtoMessage() {}
+
+func (x *RequestCARequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RequestCARequest.ProtoReflect.Descriptor instead.
+func (*RequestCARequest) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *RequestCARequest) GetOptions() *ChangeOptions {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
+func (x *RequestCARequest) GetSource() isRequestCARequest_Source {
+	if x != nil {
+		return x.Source
+	}
+	return nil
+}
+
+func (x *RequestCARequest) GetGenerate() KeyType {
+	if x != nil {
+		if x, ok := x.Source.(*RequestCARequest_Generate); ok {
+			return x.Generate
+		}
+	}
+	return KeyType_KEY_TYPE_UNSPECIFIED
+}
+
+func (x *RequestCARequest) GetKmsKeyArn() string {
+	if x != nil {
+		if x, ok := x.Source.(*RequestCARequest_KmsKeyArn); ok {
+			return x.KmsKeyArn
+		}
+	}
+	return ""
+}
+
+func (x *RequestCARequest) GetCommonName() string {
+	if x != nil {
+		return x.CommonName
+	}
+	return ""
+}
+
+func (x *RequestCARequest) GetOrganizations() []string {
+	if x != nil {
+		return x.Organizations
+	}
+	return nil
+}
+
+func (x *RequestCARequest) GetCancel() bool {
+	if x != nil {
+		return x.Cancel
+	}
+	return false
+}
+
+type isRequestCARequest_Source interface {
+	isRequestCARequest_Source()
+}
+
+type RequestCARequest_Generate struct {
+	Generate KeyType `protobuf:"varint,2,opt,name=generate,proto3,enum=kubeletca.v1.KeyType,oneof"`
+}
+
+type RequestCARequest_KmsKeyArn struct {
+	KmsKeyArn string `protobuf:"bytes,3,opt,name=kms_key_arn,json=kmsKeyArn,proto3,oneof"`
+}
+
+func (*RequestCARequest_Generate) isRequestCARequest_Source() {}
+
+func (*RequestCARequest_KmsKeyArn) isRequestCARequest_Source() {}
+
+type RequestCAResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Plan  *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
+	// A PKCS#10 request, DER. Set only if the plan was applied.
+	Csr           []byte `protobuf:"bytes,2,opt,name=csr,proto3" json:"csr,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RequestCAResponse) Reset() {
+	*x = RequestCAResponse{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RequestCAResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RequestCAResponse) ProtoMessage() {}
+
+func (x *RequestCAResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RequestCAResponse.ProtoReflect.Descriptor instead.
+func (*RequestCAResponse) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *RequestCAResponse) GetPlan() *Plan {
+	if x != nil {
+		return x.Plan
+	}
+	return nil
+}
+
+func (x *RequestCAResponse) GetCsr() []byte {
+	if x != nil {
+		return x.Csr
+	}
+	return nil
+}
+
+type ForecastRotationRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The window of a reissue for all nodes that would follow the promotion, if one would.
+	ReissueWithin *durationpb.Duration `protobuf:"bytes,1,opt,name=reissue_within,json=reissueWithin,proto3" json:"reissue_within,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForecastRotationRequest) Reset() {
+	*x = ForecastRotationRequest{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForecastRotationRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForecastRotationRequest) ProtoMessage() {}
+
+func (x *ForecastRotationRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForecastRotationRequest.ProtoReflect.Descriptor instead.
+func (*ForecastRotationRequest) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *ForecastRotationRequest) GetReissueWithin() *durationpb.Duration {
+	if x != nil {
+		return x.ReissueWithin
+	}
+	return nil
+}
+
+type ForecastRotationResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its blockers are the nodes that no reissue would move, and whatever else the rotation would wait for.
+	Plan *Plan `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
+	// When the last kubelet that could be probed should have moved. Unset if none needs to.
+	EndsBy        *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=ends_by,json=endsBy,proto3" json:"ends_by,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForecastRotationResponse) Reset() {
+	*x = ForecastRotationResponse{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForecastRotationResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForecastRotationResponse) ProtoMessage() {}
+
+func (x *ForecastRotationResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForecastRotationResponse.ProtoReflect.Descriptor instead.
+func (*ForecastRotationResponse) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *ForecastRotationResponse) GetPlan() *Plan {
+	if x != nil {
+		return x.Plan
+	}
+	return nil
+}
+
+func (x *ForecastRotationResponse) GetEndsBy() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EndsBy
 	}
 	return nil
 }
@@ -1450,7 +1965,7 @@ type AllowNodesRequest struct {
 
 func (x *AllowNodesRequest) Reset() {
 	*x = AllowNodesRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[17]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1462,7 +1977,7 @@ func (x *AllowNodesRequest) String() string {
 func (*AllowNodesRequest) ProtoMessage() {}
 
 func (x *AllowNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[17]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1475,7 +1990,7 @@ func (x *AllowNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AllowNodesRequest.ProtoReflect.Descriptor instead.
 func (*AllowNodesRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *AllowNodesRequest) GetOptions() *ChangeOptions {
@@ -1515,7 +2030,7 @@ type AllowNodesResponse struct {
 
 func (x *AllowNodesResponse) Reset() {
 	*x = AllowNodesResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[18]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1527,7 +2042,7 @@ func (x *AllowNodesResponse) String() string {
 func (*AllowNodesResponse) ProtoMessage() {}
 
 func (x *AllowNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[18]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1540,7 +2055,7 @@ func (x *AllowNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AllowNodesResponse.ProtoReflect.Descriptor instead.
 func (*AllowNodesResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *AllowNodesResponse) GetPlan() *Plan {
@@ -1560,7 +2075,7 @@ type DenyNodesRequest struct {
 
 func (x *DenyNodesRequest) Reset() {
 	*x = DenyNodesRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[19]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1572,7 +2087,7 @@ func (x *DenyNodesRequest) String() string {
 func (*DenyNodesRequest) ProtoMessage() {}
 
 func (x *DenyNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[19]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1585,7 +2100,7 @@ func (x *DenyNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DenyNodesRequest.ProtoReflect.Descriptor instead.
 func (*DenyNodesRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *DenyNodesRequest) GetOptions() *ChangeOptions {
@@ -1611,7 +2126,7 @@ type DenyNodesResponse struct {
 
 func (x *DenyNodesResponse) Reset() {
 	*x = DenyNodesResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[20]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1623,7 +2138,7 @@ func (x *DenyNodesResponse) String() string {
 func (*DenyNodesResponse) ProtoMessage() {}
 
 func (x *DenyNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[20]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1636,7 +2151,7 @@ func (x *DenyNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DenyNodesResponse.ProtoReflect.Descriptor instead.
 func (*DenyNodesResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *DenyNodesResponse) GetPlan() *Plan {
@@ -1663,7 +2178,7 @@ type ReissueNodesRequest struct {
 
 func (x *ReissueNodesRequest) Reset() {
 	*x = ReissueNodesRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[21]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1675,7 +2190,7 @@ func (x *ReissueNodesRequest) String() string {
 func (*ReissueNodesRequest) ProtoMessage() {}
 
 func (x *ReissueNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[21]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1688,7 +2203,7 @@ func (x *ReissueNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReissueNodesRequest.ProtoReflect.Descriptor instead.
 func (*ReissueNodesRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ReissueNodesRequest) GetOptions() *ChangeOptions {
@@ -1752,7 +2267,7 @@ type ReissueNodesResponse struct {
 
 func (x *ReissueNodesResponse) Reset() {
 	*x = ReissueNodesResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[22]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1764,7 +2279,7 @@ func (x *ReissueNodesResponse) String() string {
 func (*ReissueNodesResponse) ProtoMessage() {}
 
 func (x *ReissueNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[22]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1777,7 +2292,7 @@ func (x *ReissueNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReissueNodesResponse.ProtoReflect.Descriptor instead.
 func (*ReissueNodesResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ReissueNodesResponse) GetPlan() *Plan {
@@ -1816,7 +2331,7 @@ type BackupKeysetRequest struct {
 
 func (x *BackupKeysetRequest) Reset() {
 	*x = BackupKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[23]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1828,7 +2343,7 @@ func (x *BackupKeysetRequest) String() string {
 func (*BackupKeysetRequest) ProtoMessage() {}
 
 func (x *BackupKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[23]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1841,7 +2356,7 @@ func (x *BackupKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupKeysetRequest.ProtoReflect.Descriptor instead.
 func (*BackupKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 type BackupKeysetResponse struct {
@@ -1853,7 +2368,7 @@ type BackupKeysetResponse struct {
 
 func (x *BackupKeysetResponse) Reset() {
 	*x = BackupKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[24]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1865,7 +2380,7 @@ func (x *BackupKeysetResponse) String() string {
 func (*BackupKeysetResponse) ProtoMessage() {}
 
 func (x *BackupKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[24]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1878,7 +2393,7 @@ func (x *BackupKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupKeysetResponse.ProtoReflect.Descriptor instead.
 func (*BackupKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *BackupKeysetResponse) GetKeyset() []byte {
@@ -1898,7 +2413,7 @@ type RestoreKeysetRequest struct {
 
 func (x *RestoreKeysetRequest) Reset() {
 	*x = RestoreKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[25]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1910,7 +2425,7 @@ func (x *RestoreKeysetRequest) String() string {
 func (*RestoreKeysetRequest) ProtoMessage() {}
 
 func (x *RestoreKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[25]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1923,7 +2438,7 @@ func (x *RestoreKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreKeysetRequest.ProtoReflect.Descriptor instead.
 func (*RestoreKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *RestoreKeysetRequest) GetOptions() *ChangeOptions {
@@ -1949,7 +2464,7 @@ type RestoreKeysetResponse struct {
 
 func (x *RestoreKeysetResponse) Reset() {
 	*x = RestoreKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[26]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1961,7 +2476,7 @@ func (x *RestoreKeysetResponse) String() string {
 func (*RestoreKeysetResponse) ProtoMessage() {}
 
 func (x *RestoreKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[26]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1974,10 +2489,108 @@ func (x *RestoreKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreKeysetResponse.ProtoReflect.Descriptor instead.
 func (*RestoreKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *RestoreKeysetResponse) GetPlan() *Plan {
+	if x != nil {
+		return x.Plan
+	}
+	return nil
+}
+
+type UploadKeysetRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Read from the first message.
+	Options *ChangeOptions `protobuf:"bytes,1,opt,name=options,proto3" json:"options,omitempty"`
+	// The next part of the backup.
+	Part          []byte `protobuf:"bytes,2,opt,name=part,proto3" json:"part,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UploadKeysetRequest) Reset() {
+	*x = UploadKeysetRequest{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UploadKeysetRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UploadKeysetRequest) ProtoMessage() {}
+
+func (x *UploadKeysetRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UploadKeysetRequest.ProtoReflect.Descriptor instead.
+func (*UploadKeysetRequest) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *UploadKeysetRequest) GetOptions() *ChangeOptions {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
+func (x *UploadKeysetRequest) GetPart() []byte {
+	if x != nil {
+		return x.Part
+	}
+	return nil
+}
+
+type UploadKeysetResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Plan          *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UploadKeysetResponse) Reset() {
+	*x = UploadKeysetResponse{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UploadKeysetResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UploadKeysetResponse) ProtoMessage() {}
+
+func (x *UploadKeysetResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UploadKeysetResponse.ProtoReflect.Descriptor instead.
+func (*UploadKeysetResponse) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *UploadKeysetResponse) GetPlan() *Plan {
 	if x != nil {
 		return x.Plan
 	}
@@ -1993,7 +2606,7 @@ type MigrateKeysetRequest struct {
 
 func (x *MigrateKeysetRequest) Reset() {
 	*x = MigrateKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[27]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2005,7 +2618,7 @@ func (x *MigrateKeysetRequest) String() string {
 func (*MigrateKeysetRequest) ProtoMessage() {}
 
 func (x *MigrateKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[27]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2018,7 +2631,7 @@ func (x *MigrateKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateKeysetRequest.ProtoReflect.Descriptor instead.
 func (*MigrateKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *MigrateKeysetRequest) GetOptions() *ChangeOptions {
@@ -2037,7 +2650,7 @@ type MigrateKeysetResponse struct {
 
 func (x *MigrateKeysetResponse) Reset() {
 	*x = MigrateKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[28]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2049,7 +2662,7 @@ func (x *MigrateKeysetResponse) String() string {
 func (*MigrateKeysetResponse) ProtoMessage() {}
 
 func (x *MigrateKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[28]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2062,7 +2675,7 @@ func (x *MigrateKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateKeysetResponse.ProtoReflect.Descriptor instead.
 func (*MigrateKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *MigrateKeysetResponse) GetPlan() *Plan {
@@ -2099,7 +2712,7 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x05total\x18\x01 \x01(\rR\x05total\x12\x17\n" +
 	"\aneed_ca\x18\x02 \x01(\rR\x06needCa\x12\x18\n" +
 	"\aunknown\x18\x03 \x01(\rR\aunknown\"\x12\n" +
-	"\x10GetStatusRequest\"\xe0\x03\n" +
+	"\x10GetStatusRequest\"\xc3\x04\n" +
 	"\x11GetStatusResponse\x12!\n" +
 	"\fcluster_name\x18\x01 \x01(\tR\vclusterName\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x04R\brevision\x12\x14\n" +
@@ -2113,7 +2726,14 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\aallowed\x18\t \x03(\v2\x17.kubeletca.v1.NodeOrderR\aallowed\x12/\n" +
 	"\x06denied\x18\n" +
 	" \x03(\v2\x17.kubeletca.v1.NodeOrderR\x06denied\x125\n" +
-	"\areissue\x18\v \x01(\v2\x1b.kubeletca.v1.ReissueStatusR\areissue\"\x9c\x02\n" +
+	"\areissue\x18\v \x01(\v2\x1b.kubeletca.v1.ReissueStatusR\areissue\x12\x1a\n" +
+	"\bwarnings\x18\f \x03(\tR\bwarnings\x12E\n" +
+	"\x0fpending_request\x18\r \x01(\v2\x1c.kubeletca.v1.PendingRequestR\x0ependingRequest\"o\n" +
+	"\x0ePendingRequest\x12\x10\n" +
+	"\x03csr\x18\x01 \x01(\fR\x03csr\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\x129\n" +
+	"\n" +
+	"created_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\"\xdd\x02\n" +
 	"\x02CA\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12+\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x15.kubeletca.v1.CAStateR\x05state\x12 \n" +
@@ -2121,7 +2741,8 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x03key\x18\x04 \x01(\tR\x03key\x12&\n" +
 	"\x0fcross_signed_by\x18\x05 \x03(\tR\rcrossSignedBy\x12D\n" +
 	"\x10state_changed_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x0estateChangedAt\x127\n" +
-	"\tnot_after\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\"\xdd\x01\n" +
+	"\tnot_after\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bnotAfter\x12?\n" +
+	"\rtrusted_since\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\ftrustedSince\"\xdd\x01\n" +
 	"\aReplica\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x18\n" +
@@ -2152,26 +2773,55 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\bimported\x18\x03 \x01(\v2\x18.kubeletca.v1.ImportedCAH\x00R\bimported\x12 \n" +
 	"\vkms_key_arn\x18\x04 \x01(\tH\x00R\tkmsKeyArn\x125\n" +
 	"\blifetime\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\blifetimeB\b\n" +
-	"\x06source\"K\n" +
+	"\x06source\"\x90\x01\n" +
 	"\n" +
 	"ImportedCA\x12\"\n" +
 	"\fcertificates\x18\x01 \x01(\fR\fcertificates\x12\x19\n" +
-	"\bkey_file\x18\x02 \x01(\tR\akeyFile\"9\n" +
+	"\bkey_file\x18\x02 \x01(\tR\akeyFile\x12\x1e\n" +
+	"\vkms_key_arn\x18\x03 \x01(\tR\tkmsKeyArn\x12#\n" +
+	"\rtrust_issuers\x18\x04 \x01(\bR\ftrustIssuers\"9\n" +
 	"\x0fStageCAResponse\x12&\n" +
-	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\x87\x01\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xaa\x01\n" +
 	"\x10PromoteCARequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x13\n" +
 	"\x05ca_id\x18\x02 \x01(\tR\x04caId\x12'\n" +
-	"\x0fverifiers_ready\x18\x03 \x01(\bR\x0everifiersReady\";\n" +
+	"\x0fverifiers_ready\x18\x03 \x01(\bR\x0everifiersReady\x12!\n" +
+	"\fagents_ready\x18\x04 \x01(\bR\vagentsReady\";\n" +
 	"\x11PromoteCAResponse\x12&\n" +
-	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xbe\x01\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xe1\x01\n" +
 	"\x0fRetireCARequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x13\n" +
 	"\x05ca_id\x18\x02 \x01(\tR\x04caId\x12'\n" +
 	"\x0fverifiers_ready\x18\x03 \x01(\bR\x0everifiersReady\x126\n" +
-	"\x17drop_cross_certificates\x18\x04 \x01(\bR\x15dropCrossCertificates\":\n" +
+	"\x17drop_cross_certificates\x18\x04 \x01(\bR\x15dropCrossCertificates\x12!\n" +
+	"\fagents_ready\x18\x05 \x01(\bR\vagentsReady\":\n" +
 	"\x10RetireCAResponse\x12&\n" +
-	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xa9\x01\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xbe\x01\n" +
+	"\x10ForgetCAsRequest\x125\n" +
+	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x15\n" +
+	"\x06ca_ids\x18\x02 \x03(\tR\x05caIds\x12\x10\n" +
+	"\x03all\x18\x03 \x01(\bR\x03all\x12'\n" +
+	"\x0fverifiers_ready\x18\x04 \x01(\bR\x0everifiersReady\x12!\n" +
+	"\fagents_ready\x18\x05 \x01(\bR\vagentsReady\";\n" +
+	"\x11ForgetCAsResponse\x12&\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\x89\x02\n" +
+	"\x10RequestCARequest\x125\n" +
+	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x123\n" +
+	"\bgenerate\x18\x02 \x01(\x0e2\x15.kubeletca.v1.KeyTypeH\x00R\bgenerate\x12 \n" +
+	"\vkms_key_arn\x18\x03 \x01(\tH\x00R\tkmsKeyArn\x12\x1f\n" +
+	"\vcommon_name\x18\x04 \x01(\tR\n" +
+	"commonName\x12$\n" +
+	"\rorganizations\x18\x05 \x03(\tR\rorganizations\x12\x16\n" +
+	"\x06cancel\x18\x06 \x01(\bR\x06cancelB\b\n" +
+	"\x06source\"M\n" +
+	"\x11RequestCAResponse\x12&\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\x12\x10\n" +
+	"\x03csr\x18\x02 \x01(\fR\x03csr\"[\n" +
+	"\x17ForecastRotationRequest\x12@\n" +
+	"\x0ereissue_within\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\rreissueWithin\"w\n" +
+	"\x18ForecastRotationResponse\x12&\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\x123\n" +
+	"\aends_by\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x06endsBy\"\xa9\x01\n" +
 	"\x11AllowNodesRequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12\x10\n" +
@@ -2204,6 +2854,11 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x1b\n" +
 	"\x06keyset\x18\x02 \x01(\fB\x03\x80\x01\x01R\x06keyset\"?\n" +
 	"\x15RestoreKeysetResponse\x12&\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"e\n" +
+	"\x13UploadKeysetRequest\x125\n" +
+	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x17\n" +
+	"\x04part\x18\x02 \x01(\fB\x03\x80\x01\x01R\x04part\">\n" +
+	"\x14UploadKeysetResponse\x12&\n" +
 	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"M\n" +
 	"\x14MigrateKeysetRequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\"?\n" +
@@ -2226,18 +2881,22 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x14KEY_TYPE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rKEY_TYPE_P256\x10\x01\x12\x14\n" +
 	"\x10KEY_TYPE_RSA2048\x10\x02\x12\x14\n" +
-	"\x10KEY_TYPE_RSA4096\x10\x032\xbe\x06\n" +
+	"\x10KEY_TYPE_RSA4096\x10\x032\x96\t\n" +
 	"\fAdminService\x12L\n" +
 	"\tGetStatus\x12\x1e.kubeletca.v1.GetStatusRequest\x1a\x1f.kubeletca.v1.GetStatusResponse\x12F\n" +
 	"\aStageCA\x12\x1c.kubeletca.v1.StageCARequest\x1a\x1d.kubeletca.v1.StageCAResponse\x12L\n" +
 	"\tPromoteCA\x12\x1e.kubeletca.v1.PromoteCARequest\x1a\x1f.kubeletca.v1.PromoteCAResponse\x12I\n" +
-	"\bRetireCA\x12\x1d.kubeletca.v1.RetireCARequest\x1a\x1e.kubeletca.v1.RetireCAResponse\x12O\n" +
+	"\bRetireCA\x12\x1d.kubeletca.v1.RetireCARequest\x1a\x1e.kubeletca.v1.RetireCAResponse\x12L\n" +
+	"\tForgetCAs\x12\x1e.kubeletca.v1.ForgetCAsRequest\x1a\x1f.kubeletca.v1.ForgetCAsResponse\x12L\n" +
+	"\tRequestCA\x12\x1e.kubeletca.v1.RequestCARequest\x1a\x1f.kubeletca.v1.RequestCAResponse\x12a\n" +
+	"\x10ForecastRotation\x12%.kubeletca.v1.ForecastRotationRequest\x1a&.kubeletca.v1.ForecastRotationResponse\x12O\n" +
 	"\n" +
 	"AllowNodes\x12\x1f.kubeletca.v1.AllowNodesRequest\x1a .kubeletca.v1.AllowNodesResponse\x12L\n" +
 	"\tDenyNodes\x12\x1e.kubeletca.v1.DenyNodesRequest\x1a\x1f.kubeletca.v1.DenyNodesResponse\x12U\n" +
 	"\fReissueNodes\x12!.kubeletca.v1.ReissueNodesRequest\x1a\".kubeletca.v1.ReissueNodesResponse\x12U\n" +
 	"\fBackupKeyset\x12!.kubeletca.v1.BackupKeysetRequest\x1a\".kubeletca.v1.BackupKeysetResponse\x12X\n" +
-	"\rRestoreKeyset\x12\".kubeletca.v1.RestoreKeysetRequest\x1a#.kubeletca.v1.RestoreKeysetResponse\x12X\n" +
+	"\rRestoreKeyset\x12\".kubeletca.v1.RestoreKeysetRequest\x1a#.kubeletca.v1.RestoreKeysetResponse\x12W\n" +
+	"\fUploadKeyset\x12!.kubeletca.v1.UploadKeysetRequest\x1a\".kubeletca.v1.UploadKeysetResponse(\x01\x12X\n" +
 	"\rMigrateKeyset\x12\".kubeletca.v1.MigrateKeysetRequest\x1a#.kubeletca.v1.MigrateKeysetResponseBDZBgithub.com/kubeletca/kubelet-ca/proto/kubeletca/v1;kubeletcav1b\x06proto3"
 
 var (
@@ -2253,107 +2912,137 @@ func file_kubeletca_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_kubeletca_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_kubeletca_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
+var file_kubeletca_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_kubeletca_v1_admin_proto_goTypes = []any{
-	(BlockerKind)(0),              // 0: kubeletca.v1.BlockerKind
-	(CAState)(0),                  // 1: kubeletca.v1.CAState
-	(KeyType)(0),                  // 2: kubeletca.v1.KeyType
-	(*ChangeOptions)(nil),         // 3: kubeletca.v1.ChangeOptions
-	(*Plan)(nil),                  // 4: kubeletca.v1.Plan
-	(*Blocker)(nil),               // 5: kubeletca.v1.Blocker
-	(*KubeletCount)(nil),          // 6: kubeletca.v1.KubeletCount
-	(*GetStatusRequest)(nil),      // 7: kubeletca.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),     // 8: kubeletca.v1.GetStatusResponse
-	(*CA)(nil),                    // 9: kubeletca.v1.CA
-	(*Replica)(nil),               // 10: kubeletca.v1.Replica
-	(*NodeOrder)(nil),             // 11: kubeletca.v1.NodeOrder
-	(*ReissueStatus)(nil),         // 12: kubeletca.v1.ReissueStatus
-	(*StageCARequest)(nil),        // 13: kubeletca.v1.StageCARequest
-	(*ImportedCA)(nil),            // 14: kubeletca.v1.ImportedCA
-	(*StageCAResponse)(nil),       // 15: kubeletca.v1.StageCAResponse
-	(*PromoteCARequest)(nil),      // 16: kubeletca.v1.PromoteCARequest
-	(*PromoteCAResponse)(nil),     // 17: kubeletca.v1.PromoteCAResponse
-	(*RetireCARequest)(nil),       // 18: kubeletca.v1.RetireCARequest
-	(*RetireCAResponse)(nil),      // 19: kubeletca.v1.RetireCAResponse
-	(*AllowNodesRequest)(nil),     // 20: kubeletca.v1.AllowNodesRequest
-	(*AllowNodesResponse)(nil),    // 21: kubeletca.v1.AllowNodesResponse
-	(*DenyNodesRequest)(nil),      // 22: kubeletca.v1.DenyNodesRequest
-	(*DenyNodesResponse)(nil),     // 23: kubeletca.v1.DenyNodesResponse
-	(*ReissueNodesRequest)(nil),   // 24: kubeletca.v1.ReissueNodesRequest
-	(*ReissueNodesResponse)(nil),  // 25: kubeletca.v1.ReissueNodesResponse
-	(*BackupKeysetRequest)(nil),   // 26: kubeletca.v1.BackupKeysetRequest
-	(*BackupKeysetResponse)(nil),  // 27: kubeletca.v1.BackupKeysetResponse
-	(*RestoreKeysetRequest)(nil),  // 28: kubeletca.v1.RestoreKeysetRequest
-	(*RestoreKeysetResponse)(nil), // 29: kubeletca.v1.RestoreKeysetResponse
-	(*MigrateKeysetRequest)(nil),  // 30: kubeletca.v1.MigrateKeysetRequest
-	(*MigrateKeysetResponse)(nil), // 31: kubeletca.v1.MigrateKeysetResponse
-	(*timestamppb.Timestamp)(nil), // 32: google.protobuf.Timestamp
-	(*TrustBundle)(nil),           // 33: kubeletca.v1.TrustBundle
-	(*durationpb.Duration)(nil),   // 34: google.protobuf.Duration
+	(BlockerKind)(0),                 // 0: kubeletca.v1.BlockerKind
+	(CAState)(0),                     // 1: kubeletca.v1.CAState
+	(KeyType)(0),                     // 2: kubeletca.v1.KeyType
+	(*ChangeOptions)(nil),            // 3: kubeletca.v1.ChangeOptions
+	(*Plan)(nil),                     // 4: kubeletca.v1.Plan
+	(*Blocker)(nil),                  // 5: kubeletca.v1.Blocker
+	(*KubeletCount)(nil),             // 6: kubeletca.v1.KubeletCount
+	(*GetStatusRequest)(nil),         // 7: kubeletca.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 8: kubeletca.v1.GetStatusResponse
+	(*PendingRequest)(nil),           // 9: kubeletca.v1.PendingRequest
+	(*CA)(nil),                       // 10: kubeletca.v1.CA
+	(*Replica)(nil),                  // 11: kubeletca.v1.Replica
+	(*NodeOrder)(nil),                // 12: kubeletca.v1.NodeOrder
+	(*ReissueStatus)(nil),            // 13: kubeletca.v1.ReissueStatus
+	(*StageCARequest)(nil),           // 14: kubeletca.v1.StageCARequest
+	(*ImportedCA)(nil),               // 15: kubeletca.v1.ImportedCA
+	(*StageCAResponse)(nil),          // 16: kubeletca.v1.StageCAResponse
+	(*PromoteCARequest)(nil),         // 17: kubeletca.v1.PromoteCARequest
+	(*PromoteCAResponse)(nil),        // 18: kubeletca.v1.PromoteCAResponse
+	(*RetireCARequest)(nil),          // 19: kubeletca.v1.RetireCARequest
+	(*RetireCAResponse)(nil),         // 20: kubeletca.v1.RetireCAResponse
+	(*ForgetCAsRequest)(nil),         // 21: kubeletca.v1.ForgetCAsRequest
+	(*ForgetCAsResponse)(nil),        // 22: kubeletca.v1.ForgetCAsResponse
+	(*RequestCARequest)(nil),         // 23: kubeletca.v1.RequestCARequest
+	(*RequestCAResponse)(nil),        // 24: kubeletca.v1.RequestCAResponse
+	(*ForecastRotationRequest)(nil),  // 25: kubeletca.v1.ForecastRotationRequest
+	(*ForecastRotationResponse)(nil), // 26: kubeletca.v1.ForecastRotationResponse
+	(*AllowNodesRequest)(nil),        // 27: kubeletca.v1.AllowNodesRequest
+	(*AllowNodesResponse)(nil),       // 28: kubeletca.v1.AllowNodesResponse
+	(*DenyNodesRequest)(nil),         // 29: kubeletca.v1.DenyNodesRequest
+	(*DenyNodesResponse)(nil),        // 30: kubeletca.v1.DenyNodesResponse
+	(*ReissueNodesRequest)(nil),      // 31: kubeletca.v1.ReissueNodesRequest
+	(*ReissueNodesResponse)(nil),     // 32: kubeletca.v1.ReissueNodesResponse
+	(*BackupKeysetRequest)(nil),      // 33: kubeletca.v1.BackupKeysetRequest
+	(*BackupKeysetResponse)(nil),     // 34: kubeletca.v1.BackupKeysetResponse
+	(*RestoreKeysetRequest)(nil),     // 35: kubeletca.v1.RestoreKeysetRequest
+	(*RestoreKeysetResponse)(nil),    // 36: kubeletca.v1.RestoreKeysetResponse
+	(*UploadKeysetRequest)(nil),      // 37: kubeletca.v1.UploadKeysetRequest
+	(*UploadKeysetResponse)(nil),     // 38: kubeletca.v1.UploadKeysetResponse
+	(*MigrateKeysetRequest)(nil),     // 39: kubeletca.v1.MigrateKeysetRequest
+	(*MigrateKeysetResponse)(nil),    // 40: kubeletca.v1.MigrateKeysetResponse
+	(*timestamppb.Timestamp)(nil),    // 41: google.protobuf.Timestamp
+	(*TrustBundle)(nil),              // 42: kubeletca.v1.TrustBundle
+	(*durationpb.Duration)(nil),      // 43: google.protobuf.Duration
 }
 var file_kubeletca_v1_admin_proto_depIdxs = []int32{
 	5,  // 0: kubeletca.v1.Plan.blockers:type_name -> kubeletca.v1.Blocker
 	6,  // 1: kubeletca.v1.Plan.kubelets:type_name -> kubeletca.v1.KubeletCount
 	0,  // 2: kubeletca.v1.Blocker.kind:type_name -> kubeletca.v1.BlockerKind
-	32, // 3: kubeletca.v1.Blocker.clears_by:type_name -> google.protobuf.Timestamp
-	9,  // 4: kubeletca.v1.GetStatusResponse.cas:type_name -> kubeletca.v1.CA
-	33, // 5: kubeletca.v1.GetStatusResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
-	10, // 6: kubeletca.v1.GetStatusResponse.replicas:type_name -> kubeletca.v1.Replica
-	11, // 7: kubeletca.v1.GetStatusResponse.allowed:type_name -> kubeletca.v1.NodeOrder
-	11, // 8: kubeletca.v1.GetStatusResponse.denied:type_name -> kubeletca.v1.NodeOrder
-	12, // 9: kubeletca.v1.GetStatusResponse.reissue:type_name -> kubeletca.v1.ReissueStatus
-	1,  // 10: kubeletca.v1.CA.state:type_name -> kubeletca.v1.CAState
-	32, // 11: kubeletca.v1.CA.state_changed_at:type_name -> google.protobuf.Timestamp
-	32, // 12: kubeletca.v1.CA.not_after:type_name -> google.protobuf.Timestamp
-	32, // 13: kubeletca.v1.NodeOrder.until:type_name -> google.protobuf.Timestamp
-	32, // 14: kubeletca.v1.ReissueStatus.started_at:type_name -> google.protobuf.Timestamp
-	34, // 15: kubeletca.v1.ReissueStatus.within:type_name -> google.protobuf.Duration
-	3,  // 16: kubeletca.v1.StageCARequest.options:type_name -> kubeletca.v1.ChangeOptions
-	2,  // 17: kubeletca.v1.StageCARequest.generate:type_name -> kubeletca.v1.KeyType
-	14, // 18: kubeletca.v1.StageCARequest.imported:type_name -> kubeletca.v1.ImportedCA
-	34, // 19: kubeletca.v1.StageCARequest.lifetime:type_name -> google.protobuf.Duration
-	4,  // 20: kubeletca.v1.StageCAResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 21: kubeletca.v1.PromoteCARequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 22: kubeletca.v1.PromoteCAResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 23: kubeletca.v1.RetireCARequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 24: kubeletca.v1.RetireCAResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 25: kubeletca.v1.AllowNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	34, // 26: kubeletca.v1.AllowNodesRequest.duration:type_name -> google.protobuf.Duration
-	4,  // 27: kubeletca.v1.AllowNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 28: kubeletca.v1.DenyNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 29: kubeletca.v1.DenyNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 30: kubeletca.v1.ReissueNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	34, // 31: kubeletca.v1.ReissueNodesRequest.within:type_name -> google.protobuf.Duration
-	4,  // 32: kubeletca.v1.ReissueNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 33: kubeletca.v1.RestoreKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 34: kubeletca.v1.RestoreKeysetResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 35: kubeletca.v1.MigrateKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 36: kubeletca.v1.MigrateKeysetResponse.plan:type_name -> kubeletca.v1.Plan
-	7,  // 37: kubeletca.v1.AdminService.GetStatus:input_type -> kubeletca.v1.GetStatusRequest
-	13, // 38: kubeletca.v1.AdminService.StageCA:input_type -> kubeletca.v1.StageCARequest
-	16, // 39: kubeletca.v1.AdminService.PromoteCA:input_type -> kubeletca.v1.PromoteCARequest
-	18, // 40: kubeletca.v1.AdminService.RetireCA:input_type -> kubeletca.v1.RetireCARequest
-	20, // 41: kubeletca.v1.AdminService.AllowNodes:input_type -> kubeletca.v1.AllowNodesRequest
-	22, // 42: kubeletca.v1.AdminService.DenyNodes:input_type -> kubeletca.v1.DenyNodesRequest
-	24, // 43: kubeletca.v1.AdminService.ReissueNodes:input_type -> kubeletca.v1.ReissueNodesRequest
-	26, // 44: kubeletca.v1.AdminService.BackupKeyset:input_type -> kubeletca.v1.BackupKeysetRequest
-	28, // 45: kubeletca.v1.AdminService.RestoreKeyset:input_type -> kubeletca.v1.RestoreKeysetRequest
-	30, // 46: kubeletca.v1.AdminService.MigrateKeyset:input_type -> kubeletca.v1.MigrateKeysetRequest
-	8,  // 47: kubeletca.v1.AdminService.GetStatus:output_type -> kubeletca.v1.GetStatusResponse
-	15, // 48: kubeletca.v1.AdminService.StageCA:output_type -> kubeletca.v1.StageCAResponse
-	17, // 49: kubeletca.v1.AdminService.PromoteCA:output_type -> kubeletca.v1.PromoteCAResponse
-	19, // 50: kubeletca.v1.AdminService.RetireCA:output_type -> kubeletca.v1.RetireCAResponse
-	21, // 51: kubeletca.v1.AdminService.AllowNodes:output_type -> kubeletca.v1.AllowNodesResponse
-	23, // 52: kubeletca.v1.AdminService.DenyNodes:output_type -> kubeletca.v1.DenyNodesResponse
-	25, // 53: kubeletca.v1.AdminService.ReissueNodes:output_type -> kubeletca.v1.ReissueNodesResponse
-	27, // 54: kubeletca.v1.AdminService.BackupKeyset:output_type -> kubeletca.v1.BackupKeysetResponse
-	29, // 55: kubeletca.v1.AdminService.RestoreKeyset:output_type -> kubeletca.v1.RestoreKeysetResponse
-	31, // 56: kubeletca.v1.AdminService.MigrateKeyset:output_type -> kubeletca.v1.MigrateKeysetResponse
-	47, // [47:57] is the sub-list for method output_type
-	37, // [37:47] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	41, // 3: kubeletca.v1.Blocker.clears_by:type_name -> google.protobuf.Timestamp
+	10, // 4: kubeletca.v1.GetStatusResponse.cas:type_name -> kubeletca.v1.CA
+	42, // 5: kubeletca.v1.GetStatusResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
+	11, // 6: kubeletca.v1.GetStatusResponse.replicas:type_name -> kubeletca.v1.Replica
+	12, // 7: kubeletca.v1.GetStatusResponse.allowed:type_name -> kubeletca.v1.NodeOrder
+	12, // 8: kubeletca.v1.GetStatusResponse.denied:type_name -> kubeletca.v1.NodeOrder
+	13, // 9: kubeletca.v1.GetStatusResponse.reissue:type_name -> kubeletca.v1.ReissueStatus
+	9,  // 10: kubeletca.v1.GetStatusResponse.pending_request:type_name -> kubeletca.v1.PendingRequest
+	41, // 11: kubeletca.v1.PendingRequest.created_at:type_name -> google.protobuf.Timestamp
+	1,  // 12: kubeletca.v1.CA.state:type_name -> kubeletca.v1.CAState
+	41, // 13: kubeletca.v1.CA.state_changed_at:type_name -> google.protobuf.Timestamp
+	41, // 14: kubeletca.v1.CA.not_after:type_name -> google.protobuf.Timestamp
+	41, // 15: kubeletca.v1.CA.trusted_since:type_name -> google.protobuf.Timestamp
+	41, // 16: kubeletca.v1.NodeOrder.until:type_name -> google.protobuf.Timestamp
+	41, // 17: kubeletca.v1.ReissueStatus.started_at:type_name -> google.protobuf.Timestamp
+	43, // 18: kubeletca.v1.ReissueStatus.within:type_name -> google.protobuf.Duration
+	3,  // 19: kubeletca.v1.StageCARequest.options:type_name -> kubeletca.v1.ChangeOptions
+	2,  // 20: kubeletca.v1.StageCARequest.generate:type_name -> kubeletca.v1.KeyType
+	15, // 21: kubeletca.v1.StageCARequest.imported:type_name -> kubeletca.v1.ImportedCA
+	43, // 22: kubeletca.v1.StageCARequest.lifetime:type_name -> google.protobuf.Duration
+	4,  // 23: kubeletca.v1.StageCAResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 24: kubeletca.v1.PromoteCARequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 25: kubeletca.v1.PromoteCAResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 26: kubeletca.v1.RetireCARequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 27: kubeletca.v1.RetireCAResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 28: kubeletca.v1.ForgetCAsRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 29: kubeletca.v1.ForgetCAsResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 30: kubeletca.v1.RequestCARequest.options:type_name -> kubeletca.v1.ChangeOptions
+	2,  // 31: kubeletca.v1.RequestCARequest.generate:type_name -> kubeletca.v1.KeyType
+	4,  // 32: kubeletca.v1.RequestCAResponse.plan:type_name -> kubeletca.v1.Plan
+	43, // 33: kubeletca.v1.ForecastRotationRequest.reissue_within:type_name -> google.protobuf.Duration
+	4,  // 34: kubeletca.v1.ForecastRotationResponse.plan:type_name -> kubeletca.v1.Plan
+	41, // 35: kubeletca.v1.ForecastRotationResponse.ends_by:type_name -> google.protobuf.Timestamp
+	3,  // 36: kubeletca.v1.AllowNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	43, // 37: kubeletca.v1.AllowNodesRequest.duration:type_name -> google.protobuf.Duration
+	4,  // 38: kubeletca.v1.AllowNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 39: kubeletca.v1.DenyNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 40: kubeletca.v1.DenyNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 41: kubeletca.v1.ReissueNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	43, // 42: kubeletca.v1.ReissueNodesRequest.within:type_name -> google.protobuf.Duration
+	4,  // 43: kubeletca.v1.ReissueNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 44: kubeletca.v1.RestoreKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 45: kubeletca.v1.RestoreKeysetResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 46: kubeletca.v1.UploadKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 47: kubeletca.v1.UploadKeysetResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 48: kubeletca.v1.MigrateKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 49: kubeletca.v1.MigrateKeysetResponse.plan:type_name -> kubeletca.v1.Plan
+	7,  // 50: kubeletca.v1.AdminService.GetStatus:input_type -> kubeletca.v1.GetStatusRequest
+	14, // 51: kubeletca.v1.AdminService.StageCA:input_type -> kubeletca.v1.StageCARequest
+	17, // 52: kubeletca.v1.AdminService.PromoteCA:input_type -> kubeletca.v1.PromoteCARequest
+	19, // 53: kubeletca.v1.AdminService.RetireCA:input_type -> kubeletca.v1.RetireCARequest
+	21, // 54: kubeletca.v1.AdminService.ForgetCAs:input_type -> kubeletca.v1.ForgetCAsRequest
+	23, // 55: kubeletca.v1.AdminService.RequestCA:input_type -> kubeletca.v1.RequestCARequest
+	25, // 56: kubeletca.v1.AdminService.ForecastRotation:input_type -> kubeletca.v1.ForecastRotationRequest
+	27, // 57: kubeletca.v1.AdminService.AllowNodes:input_type -> kubeletca.v1.AllowNodesRequest
+	29, // 58: kubeletca.v1.AdminService.DenyNodes:input_type -> kubeletca.v1.DenyNodesRequest
+	31, // 59: kubeletca.v1.AdminService.ReissueNodes:input_type -> kubeletca.v1.ReissueNodesRequest
+	33, // 60: kubeletca.v1.AdminService.BackupKeyset:input_type -> kubeletca.v1.BackupKeysetRequest
+	35, // 61: kubeletca.v1.AdminService.RestoreKeyset:input_type -> kubeletca.v1.RestoreKeysetRequest
+	37, // 62: kubeletca.v1.AdminService.UploadKeyset:input_type -> kubeletca.v1.UploadKeysetRequest
+	39, // 63: kubeletca.v1.AdminService.MigrateKeyset:input_type -> kubeletca.v1.MigrateKeysetRequest
+	8,  // 64: kubeletca.v1.AdminService.GetStatus:output_type -> kubeletca.v1.GetStatusResponse
+	16, // 65: kubeletca.v1.AdminService.StageCA:output_type -> kubeletca.v1.StageCAResponse
+	18, // 66: kubeletca.v1.AdminService.PromoteCA:output_type -> kubeletca.v1.PromoteCAResponse
+	20, // 67: kubeletca.v1.AdminService.RetireCA:output_type -> kubeletca.v1.RetireCAResponse
+	22, // 68: kubeletca.v1.AdminService.ForgetCAs:output_type -> kubeletca.v1.ForgetCAsResponse
+	24, // 69: kubeletca.v1.AdminService.RequestCA:output_type -> kubeletca.v1.RequestCAResponse
+	26, // 70: kubeletca.v1.AdminService.ForecastRotation:output_type -> kubeletca.v1.ForecastRotationResponse
+	28, // 71: kubeletca.v1.AdminService.AllowNodes:output_type -> kubeletca.v1.AllowNodesResponse
+	30, // 72: kubeletca.v1.AdminService.DenyNodes:output_type -> kubeletca.v1.DenyNodesResponse
+	32, // 73: kubeletca.v1.AdminService.ReissueNodes:output_type -> kubeletca.v1.ReissueNodesResponse
+	34, // 74: kubeletca.v1.AdminService.BackupKeyset:output_type -> kubeletca.v1.BackupKeysetResponse
+	36, // 75: kubeletca.v1.AdminService.RestoreKeyset:output_type -> kubeletca.v1.RestoreKeysetResponse
+	38, // 76: kubeletca.v1.AdminService.UploadKeyset:output_type -> kubeletca.v1.UploadKeysetResponse
+	40, // 77: kubeletca.v1.AdminService.MigrateKeyset:output_type -> kubeletca.v1.MigrateKeysetResponse
+	64, // [64:78] is the sub-list for method output_type
+	50, // [50:64] is the sub-list for method input_type
+	50, // [50:50] is the sub-list for extension type_name
+	50, // [50:50] is the sub-list for extension extendee
+	0,  // [0:50] is the sub-list for field type_name
 }
 
 func init() { file_kubeletca_v1_admin_proto_init() }
@@ -2362,11 +3051,15 @@ func file_kubeletca_v1_admin_proto_init() {
 		return
 	}
 	file_kubeletca_v1_node_proto_init()
-	file_kubeletca_v1_admin_proto_msgTypes[7].OneofWrappers = []any{}
-	file_kubeletca_v1_admin_proto_msgTypes[10].OneofWrappers = []any{
+	file_kubeletca_v1_admin_proto_msgTypes[8].OneofWrappers = []any{}
+	file_kubeletca_v1_admin_proto_msgTypes[11].OneofWrappers = []any{
 		(*StageCARequest_Generate)(nil),
 		(*StageCARequest_Imported)(nil),
 		(*StageCARequest_KmsKeyArn)(nil),
+	}
+	file_kubeletca_v1_admin_proto_msgTypes[20].OneofWrappers = []any{
+		(*RequestCARequest_Generate)(nil),
+		(*RequestCARequest_KmsKeyArn)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2374,7 +3067,7 @@ func file_kubeletca_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kubeletca_v1_admin_proto_rawDesc), len(file_kubeletca_v1_admin_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   29,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

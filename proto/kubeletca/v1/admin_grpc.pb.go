@@ -19,16 +19,20 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	AdminService_GetStatus_FullMethodName     = "/kubeletca.v1.AdminService/GetStatus"
-	AdminService_StageCA_FullMethodName       = "/kubeletca.v1.AdminService/StageCA"
-	AdminService_PromoteCA_FullMethodName     = "/kubeletca.v1.AdminService/PromoteCA"
-	AdminService_RetireCA_FullMethodName      = "/kubeletca.v1.AdminService/RetireCA"
-	AdminService_AllowNodes_FullMethodName    = "/kubeletca.v1.AdminService/AllowNodes"
-	AdminService_DenyNodes_FullMethodName     = "/kubeletca.v1.AdminService/DenyNodes"
-	AdminService_ReissueNodes_FullMethodName  = "/kubeletca.v1.AdminService/ReissueNodes"
-	AdminService_BackupKeyset_FullMethodName  = "/kubeletca.v1.AdminService/BackupKeyset"
-	AdminService_RestoreKeyset_FullMethodName = "/kubeletca.v1.AdminService/RestoreKeyset"
-	AdminService_MigrateKeyset_FullMethodName = "/kubeletca.v1.AdminService/MigrateKeyset"
+	AdminService_GetStatus_FullMethodName        = "/kubeletca.v1.AdminService/GetStatus"
+	AdminService_StageCA_FullMethodName          = "/kubeletca.v1.AdminService/StageCA"
+	AdminService_PromoteCA_FullMethodName        = "/kubeletca.v1.AdminService/PromoteCA"
+	AdminService_RetireCA_FullMethodName         = "/kubeletca.v1.AdminService/RetireCA"
+	AdminService_ForgetCAs_FullMethodName        = "/kubeletca.v1.AdminService/ForgetCAs"
+	AdminService_RequestCA_FullMethodName        = "/kubeletca.v1.AdminService/RequestCA"
+	AdminService_ForecastRotation_FullMethodName = "/kubeletca.v1.AdminService/ForecastRotation"
+	AdminService_AllowNodes_FullMethodName       = "/kubeletca.v1.AdminService/AllowNodes"
+	AdminService_DenyNodes_FullMethodName        = "/kubeletca.v1.AdminService/DenyNodes"
+	AdminService_ReissueNodes_FullMethodName     = "/kubeletca.v1.AdminService/ReissueNodes"
+	AdminService_BackupKeyset_FullMethodName     = "/kubeletca.v1.AdminService/BackupKeyset"
+	AdminService_RestoreKeyset_FullMethodName    = "/kubeletca.v1.AdminService/RestoreKeyset"
+	AdminService_UploadKeyset_FullMethodName     = "/kubeletca.v1.AdminService/UploadKeyset"
+	AdminService_MigrateKeyset_FullMethodName    = "/kubeletca.v1.AdminService/MigrateKeyset"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -50,6 +54,12 @@ type AdminServiceClient interface {
 	PromoteCA(ctx context.Context, in *PromoteCARequest, opts ...grpc.CallOption) (*PromoteCAResponse, error)
 	// RetireCA takes a CA out of the trust bundle, and destroys its key if it was generated.
 	RetireCA(ctx context.Context, in *RetireCARequest, opts ...grpc.CallOption) (*RetireCAResponse, error)
+	// ForgetCAs removes retired CAs from the keyset, and the cross certificates that they signed.
+	ForgetCAs(ctx context.Context, in *ForgetCAsRequest, opts ...grpc.CallOption) (*ForgetCAsResponse, error)
+	// RequestCA makes a request for an outside CA to sign. StageCA with the certificate completes it.
+	RequestCA(ctx context.Context, in *RequestCARequest, opts ...grpc.CallOption) (*RequestCAResponse, error)
+	// ForecastRotation probes the kubelets, and says when a rotation would end. It changes nothing.
+	ForecastRotation(ctx context.Context, in *ForecastRotationRequest, opts ...grpc.CallOption) (*ForecastRotationResponse, error)
 	// AllowNodes lifts a denial, and waives the key proof for a while.
 	AllowNodes(ctx context.Context, in *AllowNodesRequest, opts ...grpc.CallOption) (*AllowNodesResponse, error)
 	// DenyNodes refuses certificates to nodes until they are allowed again.
@@ -60,6 +70,8 @@ type AdminServiceClient interface {
 	BackupKeyset(ctx context.Context, in *BackupKeysetRequest, opts ...grpc.CallOption) (*BackupKeysetResponse, error)
 	// RestoreKeyset stores a backup as the next revision.
 	RestoreKeyset(ctx context.Context, in *RestoreKeysetRequest, opts ...grpc.CallOption) (*RestoreKeysetResponse, error)
+	// UploadKeyset is RestoreKeyset for a backup of up to 8 MiB. On the TLS port, one message holds 64 KiB.
+	UploadKeyset(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[UploadKeysetRequest, UploadKeysetResponse], error)
 	// MigrateKeyset copies the keyset from the state directory to the Secret.
 	MigrateKeyset(ctx context.Context, in *MigrateKeysetRequest, opts ...grpc.CallOption) (*MigrateKeysetResponse, error)
 }
@@ -106,6 +118,36 @@ func (c *adminServiceClient) RetireCA(ctx context.Context, in *RetireCARequest, 
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(RetireCAResponse)
 	err := c.cc.Invoke(ctx, AdminService_RetireCA_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) ForgetCAs(ctx context.Context, in *ForgetCAsRequest, opts ...grpc.CallOption) (*ForgetCAsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ForgetCAsResponse)
+	err := c.cc.Invoke(ctx, AdminService_ForgetCAs_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) RequestCA(ctx context.Context, in *RequestCARequest, opts ...grpc.CallOption) (*RequestCAResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RequestCAResponse)
+	err := c.cc.Invoke(ctx, AdminService_RequestCA_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) ForecastRotation(ctx context.Context, in *ForecastRotationRequest, opts ...grpc.CallOption) (*ForecastRotationResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ForecastRotationResponse)
+	err := c.cc.Invoke(ctx, AdminService_ForecastRotation_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -162,6 +204,19 @@ func (c *adminServiceClient) RestoreKeyset(ctx context.Context, in *RestoreKeyse
 	return out, nil
 }
 
+func (c *adminServiceClient) UploadKeyset(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[UploadKeysetRequest, UploadKeysetResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AdminService_ServiceDesc.Streams[0], AdminService_UploadKeyset_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[UploadKeysetRequest, UploadKeysetResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_UploadKeysetClient = grpc.ClientStreamingClient[UploadKeysetRequest, UploadKeysetResponse]
+
 func (c *adminServiceClient) MigrateKeyset(ctx context.Context, in *MigrateKeysetRequest, opts ...grpc.CallOption) (*MigrateKeysetResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(MigrateKeysetResponse)
@@ -191,6 +246,12 @@ type AdminServiceServer interface {
 	PromoteCA(context.Context, *PromoteCARequest) (*PromoteCAResponse, error)
 	// RetireCA takes a CA out of the trust bundle, and destroys its key if it was generated.
 	RetireCA(context.Context, *RetireCARequest) (*RetireCAResponse, error)
+	// ForgetCAs removes retired CAs from the keyset, and the cross certificates that they signed.
+	ForgetCAs(context.Context, *ForgetCAsRequest) (*ForgetCAsResponse, error)
+	// RequestCA makes a request for an outside CA to sign. StageCA with the certificate completes it.
+	RequestCA(context.Context, *RequestCARequest) (*RequestCAResponse, error)
+	// ForecastRotation probes the kubelets, and says when a rotation would end. It changes nothing.
+	ForecastRotation(context.Context, *ForecastRotationRequest) (*ForecastRotationResponse, error)
 	// AllowNodes lifts a denial, and waives the key proof for a while.
 	AllowNodes(context.Context, *AllowNodesRequest) (*AllowNodesResponse, error)
 	// DenyNodes refuses certificates to nodes until they are allowed again.
@@ -201,6 +262,8 @@ type AdminServiceServer interface {
 	BackupKeyset(context.Context, *BackupKeysetRequest) (*BackupKeysetResponse, error)
 	// RestoreKeyset stores a backup as the next revision.
 	RestoreKeyset(context.Context, *RestoreKeysetRequest) (*RestoreKeysetResponse, error)
+	// UploadKeyset is RestoreKeyset for a backup of up to 8 MiB. On the TLS port, one message holds 64 KiB.
+	UploadKeyset(grpc.ClientStreamingServer[UploadKeysetRequest, UploadKeysetResponse]) error
 	// MigrateKeyset copies the keyset from the state directory to the Secret.
 	MigrateKeyset(context.Context, *MigrateKeysetRequest) (*MigrateKeysetResponse, error)
 	mustEmbedUnimplementedAdminServiceServer()
@@ -225,6 +288,15 @@ func (UnimplementedAdminServiceServer) PromoteCA(context.Context, *PromoteCARequ
 func (UnimplementedAdminServiceServer) RetireCA(context.Context, *RetireCARequest) (*RetireCAResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RetireCA not implemented")
 }
+func (UnimplementedAdminServiceServer) ForgetCAs(context.Context, *ForgetCAsRequest) (*ForgetCAsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ForgetCAs not implemented")
+}
+func (UnimplementedAdminServiceServer) RequestCA(context.Context, *RequestCARequest) (*RequestCAResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RequestCA not implemented")
+}
+func (UnimplementedAdminServiceServer) ForecastRotation(context.Context, *ForecastRotationRequest) (*ForecastRotationResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ForecastRotation not implemented")
+}
 func (UnimplementedAdminServiceServer) AllowNodes(context.Context, *AllowNodesRequest) (*AllowNodesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method AllowNodes not implemented")
 }
@@ -239,6 +311,9 @@ func (UnimplementedAdminServiceServer) BackupKeyset(context.Context, *BackupKeys
 }
 func (UnimplementedAdminServiceServer) RestoreKeyset(context.Context, *RestoreKeysetRequest) (*RestoreKeysetResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RestoreKeyset not implemented")
+}
+func (UnimplementedAdminServiceServer) UploadKeyset(grpc.ClientStreamingServer[UploadKeysetRequest, UploadKeysetResponse]) error {
+	return status.Error(codes.Unimplemented, "method UploadKeyset not implemented")
 }
 func (UnimplementedAdminServiceServer) MigrateKeyset(context.Context, *MigrateKeysetRequest) (*MigrateKeysetResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method MigrateKeyset not implemented")
@@ -336,6 +411,60 @@ func _AdminService_RetireCA_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_ForgetCAs_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ForgetCAsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ForgetCAs(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ForgetCAs_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ForgetCAs(ctx, req.(*ForgetCAsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_RequestCA_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RequestCARequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).RequestCA(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_RequestCA_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).RequestCA(ctx, req.(*RequestCARequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_ForecastRotation_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ForecastRotationRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ForecastRotation(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ForecastRotation_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ForecastRotation(ctx, req.(*ForecastRotationRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AdminService_AllowNodes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(AllowNodesRequest)
 	if err := dec(in); err != nil {
@@ -426,6 +555,13 @@ func _AdminService_RestoreKeyset_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_UploadKeyset_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(AdminServiceServer).UploadKeyset(&grpc.GenericServerStream[UploadKeysetRequest, UploadKeysetResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_UploadKeysetServer = grpc.ClientStreamingServer[UploadKeysetRequest, UploadKeysetResponse]
+
 func _AdminService_MigrateKeyset_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(MigrateKeysetRequest)
 	if err := dec(in); err != nil {
@@ -468,6 +604,18 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _AdminService_RetireCA_Handler,
 		},
 		{
+			MethodName: "ForgetCAs",
+			Handler:    _AdminService_ForgetCAs_Handler,
+		},
+		{
+			MethodName: "RequestCA",
+			Handler:    _AdminService_RequestCA_Handler,
+		},
+		{
+			MethodName: "ForecastRotation",
+			Handler:    _AdminService_ForecastRotation_Handler,
+		},
+		{
 			MethodName: "AllowNodes",
 			Handler:    _AdminService_AllowNodes_Handler,
 		},
@@ -492,6 +640,12 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _AdminService_MigrateKeyset_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "UploadKeyset",
+			Handler:       _AdminService_UploadKeyset_Handler,
+			ClientStreams: true,
+		},
+	},
 	Metadata: "kubeletca/v1/admin.proto",
 }

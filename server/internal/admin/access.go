@@ -45,23 +45,55 @@ func recordOf(ctx context.Context) *audit.Record {
 	return record
 }
 
-// Intercept guards every method of AdminService, present and future, and passes other services' through.
-func (s *Service) Intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	if !strings.HasPrefix(info.FullMethod, "/"+pb.AdminService_ServiceDesc.ServiceName+"/") {
+// Owns reports whether a method is one of AdminService's, present or future.
+func Owns(method string) bool {
+	return strings.HasPrefix(method, "/"+pb.AdminService_ServiceDesc.ServiceName+"/")
+}
+
+// Intercept guards AdminService's unary methods, and passes other services' through.
+func (s *Service) Intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (response any, err error) {
+	if !Owns(info.FullMethod) {
 		return handler(ctx, request)
 	}
+	if err := s.guard(ctx, info.FullMethod, func(ctx context.Context) error {
+		response, err = handler(ctx, request)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	return response, nil
+}
+
+// InterceptStream is Intercept for streams. Nothing is read from a caller who is not an admin.
+func (s *Service) InterceptStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	if !Owns(info.FullMethod) {
+		return handler(service, stream)
+	}
+	return s.guard(stream.Context(), info.FullMethod, func(ctx context.Context) error {
+		defer guard.Hold(ctx)()
+		return handler(service, guardedStream{ServerStream: stream, ctx: ctx})
+	})
+}
+
+type guardedStream struct {
+	grpc.ServerStream
+	ctx context.Context
+}
+
+func (g guardedStream) Context() context.Context { return g.ctx }
+
+func (s *Service) guard(ctx context.Context, method string, call func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, rpc.AdminTimeout)
 	defer cancel()
 	record := audit.Begin(audit.Admin)
-	err := s.authorize(ctx, verbFor(info.FullMethod), record)
-	var response any
+	err := s.authorize(ctx, verbFor(method), record)
 	if err == nil {
-		response, err = handler(context.WithValue(ctx, recordKey{}, record), request)
+		err = call(context.WithValue(ctx, recordKey{}, record))
 	}
 	if err != nil {
-		return nil, rpc.RefusalStatus(s.Recorder.Refuse(ctx, record, err), record.RequestID)
+		return rpc.RefusalStatus(s.Recorder.Refuse(ctx, record, err), record.RequestID)
 	}
-	return response, nil
+	return nil
 }
 
 func (s *Service) authorize(ctx context.Context, verb string, record *audit.Record) error {

@@ -4,16 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
+	"io"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
-	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/plans"
-	"github.com/kubeletca/kubelet-ca/server/internal/rotation"
 )
 
 // BackupKeyset implements AdminService. It returns the last good keyset even if the store has lost it.
@@ -40,38 +39,60 @@ func (s *Service) RestoreKeyset(ctx context.Context, request *pb.RestoreKeysetRe
 	plan := &pb.Plan{Summary: fmt.Sprintf("restore the backup of revision %d", next.Revision)}
 	// The store is read directly, since the keeper will not follow one that has gone back in time.
 	data, version, err := s.Keeper.Store.Load(ctx)
+	var storedRevision uint64
 	if err == nil {
 		var stored *keyset.Keyset
 		if stored, err = keyset.Parse(data); err != nil {
 			return nil, refusal.New(refusal.StepNotPossible, "the keyset in %s %v; move it aside first", s.Keeper.Store, err)
 		}
-		next.Revision = max(next.Revision, stored.Revision)
+		storedRevision = stored.Revision
 	} else if !errors.Is(err, keyset.ErrAbsent) {
 		return nil, refusal.New(refusal.KeysetUnavailable, "reading %s: %v", s.Keeper.Store, err)
 	}
-	if current, _, _ := s.Keeper.Refresh(ctx); current != nil {
+	current, _, _ := s.Keeper.Refresh(ctx)
+	if current != nil {
 		if want := request.GetOptions().GetExpectedRevision(); want != 0 && want != current.Revision {
 			return nil, refusal.New(refusal.KeysetConflict, "the keyset is at revision %d, not %d", current.Revision, want)
 		}
-		plan.Revision, next.Revision = current.Revision, max(next.Revision, current.Revision)
-		rotation.GateOnRestore(current.Keyset, next, plan)
-		for _, order := range current.Orders.Denied {
-			if !slices.ContainsFunc(next.Orders.Denied, func(o policy.Order) bool { return o.Node == order.Node }) {
-				next.Orders.Denied = append(next.Orders.Denied, order)
-				plans.Note(plan, "%s stays denied.", order.Node)
-			}
-		}
+		plan.Revision = current.Revision
 	}
+	s.Rotation.Restore(current, next, request.GetOptions().GetForce(), plan)
+	makeRoom(next, plan)
+	next.Revision = max(next.Revision, storedRevision, plan.GetRevision())
 	// Replicas take only a higher revision than they hold. One that cannot be listed will say so in its status.
 	replicas, _ := s.Replicas(ctx)
 	for i := range replicas {
 		next.Revision = max(next.Revision, replicas[i].Revision)
 	}
 	next.Revision++
-	next.Reissue = nil // an old order must not restart kubelets again
 	next.TouchBundle(s.Now())
 	plan, err = s.finish(ctx, audit.Change{Action: "restore"}, request.GetOptions(), plan, next.Revision, func() error { return s.Keeper.Commit(ctx, next, version) })
 	return &pb.RestoreKeysetResponse{Plan: plan}, err
+}
+
+// UploadKeyset implements AdminService.
+func (s *Service) UploadKeyset(stream pb.AdminService_UploadKeysetServer) error {
+	whole := &pb.RestoreKeysetRequest{}
+	for first := true; ; first = false {
+		message, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err != nil {
+			return refusal.New(refusal.BadRequest, "the backup did not arrive whole").Because(err)
+		}
+		if first {
+			whole.Options = message.GetOptions()
+		}
+		if whole.Keyset = append(whole.Keyset, message.GetPart()...); len(whole.GetKeyset()) > int(bounded.Small) {
+			return refusal.New(refusal.BadRequest, "the backup is over %d MiB", bounded.Small>>20)
+		}
+	}
+	response, err := s.RestoreKeyset(stream.Context(), whole)
+	if err != nil {
+		return err
+	}
+	return stream.SendAndClose(&pb.UploadKeysetResponse{Plan: response.GetPlan()})
 }
 
 // MigrateKeyset implements AdminService. It works before or after keyset.store is switched.

@@ -16,19 +16,15 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/plans"
 )
 
-const (
-	// maxWaiver keeps a typing error from switching the key proof off for good.
-	maxWaiver = 7 * 24 * time.Hour
-	// maxNamed keeps the keyset far below a Secret's megabyte.
-	maxNamed = 1000
-)
+// maxWaiver keeps a typing error from switching the key proof off for good.
+const maxWaiver = 7 * 24 * time.Hour
 
 func checkTargets(nodes []string, all bool) error {
 	if all == (len(nodes) > 0) {
 		return refusal.New(refusal.BadRequest, "name some nodes, or all, but not both")
 	}
-	if len(nodes) > maxNamed {
-		return refusal.New(refusal.BadRequest, "more than %d nodes are named", maxNamed)
+	if len(nodes) > keyset.MaxOrders {
+		return refusal.New(refusal.BadRequest, "more than %d nodes are named", keyset.MaxOrders)
 	}
 	for _, node := range nodes {
 		if !machine.ValidName(node) {
@@ -38,11 +34,9 @@ func checkTargets(nodes []string, all bool) error {
 	return nil
 }
 
-// without drops the orders for nodes, and those that have run out.
-func without(orders []policy.Order, nodes []string, now time.Time) []policy.Order {
-	return slices.DeleteFunc(orders, func(o policy.Order) bool {
-		return slices.Contains(nodes, o.Node) || (!o.Until.IsZero() && now.After(o.Until))
-	})
+// without drops the orders for nodes.
+func without(orders []policy.Order, nodes []string) []policy.Order {
+	return slices.DeleteFunc(orders, func(o policy.Order) bool { return slices.Contains(nodes, o.Node) })
 }
 
 // AllowNodes implements AdminService.
@@ -59,8 +53,8 @@ func (s *Service) AllowNodes(ctx context.Context, request *pb.AllowNodesRequest)
 		if request.GetAll() {
 			nodes, who = []string{policy.AllNodes}, "all nodes"
 		}
-		next.Orders.Denied = without(next.Orders.Denied, nodes, now)
-		next.Orders.Allowed = without(next.Orders.Allowed, nodes, now)
+		next.Orders.Denied = without(next.Orders.Denied, nodes)
+		next.Orders.Allowed = without(next.Orders.Allowed, nodes)
 		plan.Summary = "allow " + who + ", with the usual key proof"
 		if duration > 0 {
 			until := now.Add(duration).UTC()
@@ -82,13 +76,10 @@ func (s *Service) DenyNodes(ctx context.Context, request *pb.DenyNodesRequest) (
 		return nil, err
 	}
 	plan, err := s.change(ctx, audit.Change{Action: "deny"}, request.GetOptions(), func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
-		next.Orders.Allowed = without(next.Orders.Allowed, nodes, s.Now())
-		next.Orders.Denied = without(next.Orders.Denied, nodes, s.Now())
+		next.Orders.Allowed = without(next.Orders.Allowed, nodes)
+		next.Orders.Denied = without(next.Orders.Denied, nodes)
 		for _, node := range nodes {
 			next.Orders.Denied = append(next.Orders.Denied, policy.Order{Node: node, By: recordOf(ctx).Caller})
-		}
-		if len(next.Orders.Denied) > maxNamed {
-			return refusal.New(refusal.StepNotPossible, "more than %d nodes would be denied; lift the denials of those that are gone", maxNamed)
 		}
 		plan.Summary = "deny " + strings.Join(nodes, ", ")
 		plans.Note(plan, "A certificate that was already issued stays valid until it expires.")

@@ -7,7 +7,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"time"
 
 	"k8s.io/apimachinery/pkg/util/version"
 
@@ -56,7 +55,7 @@ func (s *Service) ReissueNodes(ctx context.Context, request *pb.ReissueNodesRequ
 		}
 		if old := next.Reissue; s.wouldCutShort(ctx, old, request.GetNodes()) {
 			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "order "+old.ID, "it is still under way for other nodes, and there is one order at a time",
-				"name its nodes too, or wait until "+text.Time(old.StartedAt.Add(old.Within+lastTurn))+", or --cancel it")
+				"name its nodes too, or wait until "+text.Time(old.StartedAt.Add(old.Within+keyset.LastTurn))+", or --cancel it")
 		}
 		next.Reissue = &keyset.Reissue{
 			ID: strings.ToLower(rand.Text()[:8]), Nodes: request.GetNodes(), StartedAt: s.Now().UTC(), Within: within,
@@ -67,12 +66,9 @@ func (s *Service) ReissueNodes(ctx context.Context, request *pb.ReissueNodesRequ
 	return response, err
 }
 
-// lastTurn is how long after its window an order's last agent needs to hear of it.
-const lastTurn = 2 * time.Minute
-
 // wouldCutShort reports whether an order for nodes, or for all if none, would leave some of old's nodes without their turn.
 func (s *Service) wouldCutShort(ctx context.Context, old *keyset.Reissue, nodes []string) bool {
-	if len(nodes) == 0 || !old.Open(s.Now()) || s.Now().After(old.StartedAt.Add(old.Within+lastTurn)) {
+	if len(nodes) == 0 || !old.Open(s.Now()) || s.Now().After(old.StartedAt.Add(old.Within+keyset.LastTurn)) {
 		return false
 	}
 	replicas, _ := s.Replicas(ctx) // an agent that cannot be seen counts as waiting

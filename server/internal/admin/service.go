@@ -10,6 +10,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
@@ -62,7 +63,18 @@ func (s *Service) change(ctx context.Context, entry audit.Change, options *pb.Ch
 	if err := apply(base, next, plan); err != nil {
 		return nil, err
 	}
+	next.Orders.Allowed = slices.DeleteFunc(next.Orders.Allowed, func(o policy.Order) bool { return s.Now().After(o.Until) })
+	makeRoom(next, plan)
+	if err := next.CheckGrowth(base.Keyset); err != nil {
+		return nil, err
+	}
 	return s.finish(ctx, entry, options, plan, next.Revision, func() error { return s.Keeper.Commit(ctx, next, version) })
+}
+
+func makeRoom(next *keyset.Keyset, plan *pb.Plan) {
+	if ended := next.MakeRoom(); ended > 0 {
+		plan.Summary += ", and end " + text.Count(ended, "waiver") + " to make room in the keyset"
+	}
 }
 
 // checkStoreIsNewest keeps a replica with no memory of its own from building on a store that went back in time.

@@ -96,4 +96,5 @@ type Change struct {
 	// Overrode lists what --force passed.
 	Overrode       []string `json:"overrode,omitempty"`
 	VerifiersReady bool     `json:"verifiersReady,omitempty"`
+	AgentsReady    bool     `json:"agentsReady,omitempty"`
 }

@@ -81,7 +81,10 @@ func (i Issuer) Sign(grant policy.Grant, now time.Time) (*x509.Certificate, erro
 	if err != nil {
 		return nil, fmt.Errorf("cfssl's output %w", err)
 	}
-	if err := i.compare(certs[0], grant, now); err != nil {
+	err = i.compare(certs[0], grant, now)
+	if _, forbidden := errors.AsType[x509.CertificateInvalidError](err); forbidden {
+		return nil, fmt.Errorf("the CA's own certificate forbids it: %w", err)
+	} else if err != nil {
 		return nil, fmt.Errorf("discarded a certificate that differs from its grant: %w", err)
 	}
 	return certs[0], nil

@@ -1,10 +1,13 @@
 package authority
 
 import (
+	"cmp"
 	"crypto"
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/asn1"
+	"errors"
 	"net"
 	"time"
 
@@ -19,12 +22,32 @@ const caBackdate = 24 * time.Hour
 // SelfSign returns a new root. It has no path length limit, so that it can cross-sign its successor.
 func SelfSign(key crypto.Signer, lifetime time.Duration, now time.Time) (*x509.Certificate, error) {
 	template := &x509.Certificate{
-		Subject:   pkix.Name{CommonName: "kubelet-ca " + now.UTC().Format("2006-01-02 ") + rand.Text()[:6]},
+		Subject:   pkix.Name{CommonName: newName(now)},
 		NotBefore: now.Add(-caBackdate), NotAfter: now.Add(lifetime),
 		IsCA: true, BasicConstraintsValid: true, MaxPathLen: -1,
 		KeyUsage: x509.KeyUsageCertSign | x509.KeyUsageDigitalSignature,
 	}
 	return create(template, template, key.Public(), key)
+}
+
+// newName differs each time, which spares verifiers from trying one CA's key on another's certificates.
+func newName(now time.Time) string {
+	return "kubelet-ca " + now.UTC().Format("2006-01-02 ") + rand.Text()[:6]
+}
+
+// RequestCA returns a CSR that asks for what SelfSign's certificate has.
+func RequestCA(key crypto.Signer, subject pkix.Name, now time.Time) ([]byte, error) {
+	subject.CommonName = cmp.Or(subject.CommonName, newName(now))
+	isCA, caErr := asn1.Marshal(struct{ IsCA bool }{true})
+	// Digital signature is the first bit, and certificate signing the sixth.
+	usage, usageErr := asn1.Marshal(asn1.BitString{Bytes: []byte{0b1000_0100}, BitLength: 6})
+	if err := errors.Join(caErr, usageErr); err != nil {
+		return nil, err
+	}
+	return x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: subject, ExtraExtensions: []pkix.Extension{
+		{Id: asn1.ObjectIdentifier{2, 5, 29, 19}, Critical: true, Value: isCA},
+		{Id: asn1.ObjectIdentifier{2, 5, 29, 15}, Critical: true, Value: usage},
+	}}, key)
 }
 
 // CrossSign lets verifiers that trust only i accept the TLS servers of ca.

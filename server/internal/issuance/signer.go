@@ -49,7 +49,7 @@ func (s *Signer) Sign(grant policy.Grant, record *audit.Record) (Issued, error) 
 	return Issued{Chain: append([]*x509.Certificate{leaf}, keys.ActiveChain(s.keeper.Now())...), Keyset: keys}, nil
 }
 
-// SignWith is the only place where a leaf is signed.
+// SignWith is the only place that signs a leaf which anyone gets.
 func (s *Signer) SignWith(keys *keyset.Snapshot, ca *keyset.CA, grant policy.Grant, record *audit.Record) (*x509.Certificate, error) {
 	if err := s.recorder.audit.Failure(); err != nil {
 		return nil, AuditFailed(err) // the certificate would only be thrown away

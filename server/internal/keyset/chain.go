@@ -12,6 +12,9 @@ import (
 // Bundle returns the certificates that verifiers should trust.
 func (k *Keyset) Bundle() []*x509.Certificate { return chainsOf(k.Trusted()) }
 
+// BundleWithoutStaged is Bundle, less a staged CA.
+func (k *Keyset) BundleWithoutStaged() []*x509.Certificate { return chainsOf(k.In(Active, Previous)) }
+
 // BundleWithRetired is Bundle, and the CAs that were retired after since.
 func (k *Keyset) BundleWithRetired(since time.Time) []*x509.Certificate {
 	return chainsOf(slices.DeleteFunc(slices.Clone(k.CAs), func(ca *CA) bool {
@@ -41,29 +44,49 @@ type hop struct {
 	ca *CA
 	// via is the cross certificate that leads to it; nil at the start, and for a twin.
 	via *x509.Certificate
-	// depth counts the cross certificates below it.
+	// depth counts the cross certificates below it, and until is when the first of them expires.
 	depth int
+	until time.Time
 }
 
-// walk follows valid cross certificates from a CA, breadth first, so each is reached by its shortest path.
+// walk follows valid cross certificates from a CA. It goes through the youngest signer first, so that they form
+// one line through all the CAs: OpenSSL takes the first issuer that fits, and tries no other. It adds a second
+// way to a CA only if that lasts longer, or if the first is too long for a path length limit further on.
 func (k *Keyset) walk(from *CA, now time.Time, withDropped bool) []hop {
-	hops := []hop{{ca: from}}
-	visit := func(next hop) {
-		if !now.After(next.ca.NotAfter()) && AllowsDepth(next.ca.Chain, next.depth) && !reaches(hops, next.ca) {
+	hops := []hop{{ca: from, until: from.NotAfter()}}
+	best := map[ID]hop{from.ID: hops[0]}
+	var follow func(at hop)
+	follow = func(at hop) {
+		for _, next := range k.hopsFrom(at, withDropped) {
+			was, seen := best[next.ca.ID]
+			if !seen {
+				was.depth = next.depth
+			}
+			longer := next.until.After(was.until)
+			if now.After(next.until) || now.After(next.ca.NotAfter()) || !AllowsDepth(next.ca.Chain, next.depth) || (!longer && next.depth >= was.depth) {
+				continue
+			}
+			best[next.ca.ID] = hop{depth: min(next.depth, was.depth), until: slices.MaxFunc([]time.Time{next.until, was.until}, time.Time.Compare)}
 			hops = append(hops, next)
+			count := len(hops)
+			if follow(next); !longer && len(hops) == count {
+				hops = hops[:count-1]
+			}
 		}
 	}
-	for i := 0; i < len(hops); i++ {
-		at := hops[i]
-		for _, other := range k.CAs {
-			if Twins(other.Cert(), at.ca.Cert()) {
-				visit(hop{ca: other, depth: at.depth})
-			}
+	follow(hops[0])
+	return hops
+}
+
+func (k *Keyset) hopsFrom(at hop, withDropped bool) (hops []hop) {
+	for _, other := range k.CAs {
+		if Twins(other.Cert(), at.ca.Cert()) {
+			hops = append(hops, hop{ca: other, depth: at.depth, until: at.until})
 		}
-		for _, cross := range at.ca.Cross {
-			if by := k.Get(cross.By); (withDropped || !by.CrossDropped) && !now.After(cross.Certificate[0].NotAfter) {
-				visit(hop{ca: by, via: cross.Certificate[0], depth: at.depth + 1})
-			}
+	}
+	for _, cross := range slices.Backward(at.ca.Cross) {
+		if by, cert := k.Get(cross.By), cross.Certificate[0]; withDropped || !by.CrossDropped {
+			hops = append(hops, hop{ca: by, via: cert, depth: at.depth + 1, until: slices.MinFunc([]time.Time{at.until, cert.NotAfter}, time.Time.Compare)})
 		}
 	}
 	return hops
@@ -88,39 +111,39 @@ func AllowsDepth(chain []*x509.Certificate, depth int) bool {
 	return true
 }
 
-// LeafChain returns what follows a leaf of ca: intermediates and cross certificates, and no root.
+// LeafChain returns what follows a leaf of ca: cross certificates and intermediates, and no root.
 func (k *Keyset) LeafChain(ca *CA, now time.Time) []*x509.Certificate {
-	return slices.DeleteFunc(flatten(k.walk(ca, now, false)), func(cert *x509.Certificate) bool { return pkiutil.IssuedBy(cert, cert) })
+	links, _ := flatten(k.walk(ca, now, false))
+	return links
 }
 
-// HandshakeChain returns what follows the server's own leaf: every way back to
-// the first CA, dropped or not, with the roots that an agent's pin may select.
+// HandshakeChain returns what follows the server's own leaf: the way back to the first CA, dropped or not.
+// An agent's pin selects any certificate with that key, so only a root that no cross certificate stands for is sent.
 func (k *Keyset) HandshakeChain(ca *CA, now time.Time) []*x509.Certificate {
-	return flatten(k.walk(ca, now, true))
+	chain, roots := flatten(k.walk(ca, now, true))
+	for _, root := range roots {
+		if !slices.ContainsFunc(chain, func(link *x509.Certificate) bool { return Twins(link, root) }) {
+			chain = append(chain, root)
+		}
+	}
+	return chain
 }
 
-func flatten(hops []hop) []*x509.Certificate {
-	var certs []*x509.Certificate
+// flatten puts cross certificates ahead of the CAs' own, which would lead OpenSSL off the line.
+func flatten(hops []hop) (links, roots []*x509.Certificate) {
 	for _, h := range hops {
 		if h.via != nil {
-			certs = appendNew(certs, h.via)
-		}
-		certs = appendNew(certs, h.ca.Chain...)
-	}
-	return certs
-}
-
-// Stranded returns the CAs whose verifiers accept today's certificates, may
-// never have heard of next, and would reject its certificates.
-func (k *Keyset) Stranded(next *CA, now time.Time) []*CA {
-	reached := k.walk(next, now, false)
-	var stranded []*CA
-	for _, h := range k.walk(k.Active(), now, false) {
-		// A verifier that learnt of a younger CA learnt of next with it, unless next was out of the bundle for a while.
-		knowsNext := h.ca.TrustedSince.After(next.TrustedSince)
-		if !knowsNext && !reaches(reached, h.ca) {
-			stranded = append(stranded, h.ca)
+			links = appendNew(links, h.via)
 		}
 	}
-	return stranded
+	for _, h := range hops {
+		for _, cert := range h.ca.Chain {
+			if pkiutil.IssuedBy(cert, cert) {
+				roots = appendNew(roots, cert)
+			} else {
+				links = appendNew(links, cert)
+			}
+		}
+	}
+	return links, roots
 }

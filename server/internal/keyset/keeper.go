@@ -41,7 +41,6 @@ type Keeper struct {
 
 	current  atomic.Pointer[Snapshot]
 	storeErr atomic.Pointer[error]
-	lostKeys atomic.Pointer[map[ID]error]
 
 	mu      sync.Mutex // orders loads and saves, so that an old load never follows a newer save
 	applied []byte
@@ -100,7 +99,6 @@ func (k *Keeper) Refresh(ctx context.Context) (*Snapshot, Version, error) {
 	if s := k.Current(); s != nil && len(s.problems) > 0 {
 		// A key's file may have arrived, or KMS may be back.
 		if retried := newSnapshot(ctx, s.Keyset, s, k.Keys, k.Now()); len(retried.problems) < len(s.problems) {
-			k.CheckKeys(ctx)
 			k.publish(retried)
 		}
 	}
@@ -191,7 +189,7 @@ func (k *Keeper) checkSuccession(old, next *Keyset, from string) error {
 	if now, _ := next.Marshal(); next.Revision == old.Revision && !bytes.Equal(was, now) {
 		return fmt.Errorf("%s holds another revision %d than this replica; see `kubelet-ca keyset --help`", from, old.Revision)
 	}
-	// No step removes a CA, so this is a forced restore, or a course that went on while this replica was away.
+	// No step removes a CA that has a key, so this is a forced restore, or a course that went on while this replica was away.
 	if slices.ContainsFunc(old.CAs, func(ca *CA) bool { return ca.Key.Generated != "" && next.Get(ca.ID) == nil }) {
 		aside := filepath.Join(filepath.Dir(k.CacheFile), fmt.Sprintf("keyset-replaced-%d.json", old.Revision))
 		k.Log.Warn("the new keyset lacks a CA whose key only the old one holds; keeping that, until you delete it", "file", aside)

@@ -73,7 +73,7 @@ func TestAReplicaOutlastsItsStore(t *testing.T) {
 		"down":    {func(s *flakyStore, _ []byte) { s.down = true }, "the store is down"},
 		"deleted": {func(s *flakyStore, _ []byte) { _ = os.Remove(s.String()) }, "never seeds again"},
 		"damaged": {func(s *flakyStore, first []byte) { testpki.Write(t, s.String(), first[:300]) }, "keyset.json is damaged"},
-		"newer":   {func(s *flakyStore, _ []byte) { testpki.Write(t, s.String(), `{"formatVersion":2,"new":1}`) }, "keyset.json has format version 2"},
+		"newer":   {func(s *flakyStore, _ []byte) { testpki.Write(t, s.String(), `{"formatVersion":3,"new":1}`) }, "keyset.json has format version 3"},
 		"forked": {func(s *flakyStore, first []byte) {
 			testpki.Write(t, s.String(), bytes.Replace(first, []byte(`"revision": 1`), []byte(`"revision": 2, "orders": {"denied": [{}]}`), 1))
 		}, "holds another revision 2"},
@@ -162,7 +162,7 @@ func FuzzKeyset(f *testing.F) {
 		}
 		now := time.Now()
 		k.Reissue.Due("node", now, now)
-		expect.Equal(t, len(k.HandshakeChain(k.Active(), now)) > 0 && len(k.Stranded(k.Active(), now)) == 0, true)
+		expect.Equal(t, len(k.HandshakeChain(k.Active(), now)) > 0 && len(k.StrandedVerifiers(k, now)) == 0, true)
 		if stored, err := k.Marshal(); err == nil {
 			expect.Equal(t, testpki.Must(testpki.Must(keyset.Parse(stored)).Marshal()), stored)
 		}

@@ -28,35 +28,14 @@ func (k Keys) Open(ctx context.Context, key Key) (crypto.Signer, error) {
 	return nil, errors.New("it has no key")
 }
 
-func (k Keys) openFor(ctx context.Context, ca *CA) (crypto.Signer, error) {
+// OpenFor opens a CA's key, and checks that it is that CA's.
+func (k Keys) OpenFor(ctx context.Context, ca *CA) (crypto.Signer, error) {
 	signer, err := k.Open(ctx, ca.Key)
 	if err == nil && !pkiutil.SameKey(signer.Public(), ca.Cert().PublicKey) {
-		return nil, fmt.Errorf("%s is not its key", ca.Key)
+		err = fmt.Errorf("%s is not its key", ca.Key)
 	}
-	return signer, err
-}
-
-// CheckKeys opens the keys in files and in KMS anew. One that has gone since it was
-// opened would otherwise show only at the next signature, or the next restart.
-func (k *Keeper) CheckKeys(ctx context.Context) {
-	s, lost := k.Current(), map[ID]error{}
-	if s == nil {
-		return
+	if err != nil {
+		return nil, fmt.Errorf("the key of CA %s cannot be used: %w", ca.ID, err)
 	}
-	for _, ca := range s.Trusted() {
-		if ca.Key.File != "" || ca.Key.KMS != "" {
-			if _, err := k.Keys.openFor(ctx, ca); err != nil {
-				lost[ca.ID] = unusableKey(ca, err)
-			}
-		}
-	}
-	k.lostKeys.Store(&lost)
-}
-
-// LostKey says why the last CheckKeys could not open a CA's key, if it could not.
-func (k *Keeper) LostKey(id ID) error {
-	if lost := k.lostKeys.Load(); lost != nil {
-		return (*lost)[id]
-	}
-	return nil
+	return signer, nil
 }

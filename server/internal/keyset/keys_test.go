@@ -2,7 +2,6 @@ package keyset_test
 
 import (
 	"fmt"
-	"os"
 	"testing"
 	"time"
 
@@ -23,16 +22,6 @@ func TestAFileThatHoldsAnotherKeyDoesNotSign(t *testing.T) {
 	s := l.open(t).Current()
 	_, err := s.Signer(s.Active(), time.Now())
 	expect.Error(t, err, "is not its key")
-}
-
-func TestAKeyFileThatHasGoneIsNoticed(t *testing.T) {
-	l := newLineage()
-	_, file := l.pairs[0].Files(t)
-	l.CAs[0].Key = keyset.Key{File: file}
-	keeper := l.open(t)
-	expect.OK(t, os.Remove(file))
-	keeper.CheckKeys(t.Context())
-	expect.Error(t, keeper.LostKey(l.CAs[0].ID), file)
 }
 
 func TestAReplicaCannotSignWithACAThatIsExpiredOrRetired(t *testing.T) {

@@ -18,8 +18,15 @@ import (
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
-// FormatVersion must rise with any new field, since a reader refuses fields that it would drop.
-const FormatVersion = 1
+// A reader refuses fields that it would drop, so a new field needs a new format. A keyset is
+// written in the oldest format that can hold it, so that an upgrade can be rolled back.
+const (
+	firstFormat = 1
+	// RequestFormat adds the field request.
+	RequestFormat = 2
+	// NewestFormat is the newest that this release reads.
+	NewestFormat = RequestFormat
+)
 
 // ErrUnreadable marks a keyset that is damaged or too new. Such a keyset is never overwritten.
 var ErrUnreadable = errors.New("refusing to use or overwrite it")
@@ -30,10 +37,12 @@ type Keyset struct {
 	Revision      uint64 `json:"revision"`
 	// BundleChangedAt only rises, so agents can order the bundles of replicas that lag.
 	BundleChangedAt time.Time `json:"bundleChangedAt"`
-	// CAs is oldest first. Retired ones stay, to verify key proofs and to lead old user data to today's CA.
+	// CAs is oldest first, but see rejoin. Retired ones stay until they are forgotten, to verify key proofs and to lead old user data to today's CA.
 	CAs     []*CA         `json:"cas"`
 	Orders  policy.Orders `json:"orders,omitzero"`
 	Reissue *Reissue      `json:"reissue,omitempty"`
+	// Request is changed only through SetRequest.
+	Request *Request `json:"request,omitempty"`
 }
 
 // State is where a CA is in its life.
@@ -63,7 +72,7 @@ type CA struct {
 	StateChangedAt time.Time `json:"stateChangedAt"`
 	// TrustedSince is when it last joined the bundle.
 	TrustedSince time.Time `json:"trustedSince"`
-	// Chain is its certificate, then those of its issuers if it is an intermediate.
+	// Chain is its certificate, then those of any issuers that are trusted with it.
 	Chain Certificates `json:"chain"`
 	Key   Key          `json:"key,omitzero"`
 	// Cross has the certificates that other CAs signed for this one.
@@ -125,7 +134,7 @@ func (c *Certificates) UnmarshalText(data []byte) (err error) {
 // New returns a first keyset.
 func New(chain []*x509.Certificate, key Key, now time.Time) *Keyset {
 	now = now.UTC()
-	return &Keyset{FormatVersion: FormatVersion, Revision: 1, BundleChangedAt: now, CAs: []*CA{{
+	return &Keyset{FormatVersion: firstFormat, Revision: 1, BundleChangedAt: now, CAs: []*CA{{
 		ID: idOf(chain[0]), State: Active, StateChangedAt: now, Chain: chain, Key: key,
 	}}}
 }
@@ -140,8 +149,8 @@ func Parse(data []byte) (*Keyset, error) {
 	if err := json.Unmarshal(data, &header); err != nil {
 		return nil, damaged(err)
 	}
-	if header.FormatVersion > FormatVersion {
-		return nil, fmt.Errorf("has format version %d, and this release reads up to %d; %w", header.FormatVersion, FormatVersion, ErrUnreadable)
+	if header.FormatVersion > NewestFormat {
+		return nil, fmt.Errorf("has format version %d, and this release reads up to %d; %w", header.FormatVersion, NewestFormat, ErrUnreadable)
 	}
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
@@ -164,7 +173,7 @@ func (k *Keyset) Marshal() ([]byte, error) {
 	return append(data, '\n'), err
 }
 
-// Clone returns a copy that may be changed. Certificates are shared, since nothing changes them.
+// Clone returns a copy that may be changed. Certificates and the request are shared, since nothing changes them.
 func (k *Keyset) Clone() *Keyset {
 	clone := *k
 	clone.CAs = make([]*CA, len(k.CAs))

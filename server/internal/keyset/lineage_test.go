@@ -55,3 +55,12 @@ func (l *lineage) commit(t *testing.T, keeper *keyset.Keeper) {
 	l.Revision++
 	expect.OK(t, keeper.Commit(t.Context(), l.Keyset, version))
 }
+
+// promotionStrands reports whether promoting a CA would cut some verifier off at the time now.
+func (l *lineage) promotionStrands(ca *keyset.CA, now time.Time) bool {
+	next := l.Clone()
+	if err := next.Promote(next.Get(ca.ID), time.Now()); err != nil {
+		panic(err)
+	}
+	return len(l.StrandedVerifiers(next, now)) > 0
+}

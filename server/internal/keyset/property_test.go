@@ -118,10 +118,11 @@ func TestRandomStepsAndCrashes(t *testing.T) {
 			"":      w.check,
 			"stage": w.stage,
 			"promote": onAny(func(base *keyset.Snapshot, next *keyset.Keyset, ca *keyset.CA) error {
-				if len(base.Stranded(base.Get(ca.ID), time.Now())) > 0 {
+				err := next.Promote(ca, time.Now())
+				if len(base.StrandedVerifiers(next, time.Now())) > 0 {
 					return errDown // the gate on verifiers would hold it
 				}
-				return next.Promote(ca, time.Now())
+				return err
 			}),
 			"retire": onAny(func(_ *keyset.Snapshot, next *keyset.Keyset, ca *keyset.CA) error {
 				return next.Retire(ca, false, time.Now())

@@ -10,6 +10,9 @@ import (
 // reissueGrace is how long after its window an order still reaches a node that was off.
 const reissueGrace = 7 * 24 * time.Hour
 
+// LastTurn is how long after its turn an agent needs to hear of an order and carry it out.
+const LastTurn = 2 * time.Minute
+
 // A Reissue orders agents to replace certificates ahead of time.
 type Reissue struct {
 	ID string `json:"id"`
@@ -39,6 +42,14 @@ func (r *Reissue) Turn(node string) time.Time {
 
 // Due reports whether a node should now replace the certificate that it got at issuedAt.
 func (r *Reissue) Due(node string, issuedAt, now time.Time) bool {
-	return r.Open(now) && (len(r.Nodes) == 0 || slices.Contains(r.Nodes, node)) &&
-		!issuedAt.After(r.StartedAt) && !now.Before(r.Turn(node))
+	_, ordered := r.Reaches(node, issuedAt, now)
+	return ordered && !now.Before(r.Turn(node))
+}
+
+// Reaches reports whether the order, which may be nil, covers the certificate that a node got at issuedAt, and by when its agent should have acted.
+func (r *Reissue) Reaches(node string, issuedAt, now time.Time) (by time.Time, ordered bool) {
+	if !r.Open(now) || (len(r.Nodes) > 0 && !slices.Contains(r.Nodes, node)) || issuedAt.After(r.StartedAt) {
+		return by, false
+	}
+	return r.Turn(node).Add(LastTurn), true
 }

@@ -29,7 +29,7 @@ func newSnapshot(ctx context.Context, k *Keyset, old *Snapshot, keys Keys, now t
 		if old != nil && old.signers[ca.ID] != nil && old.Get(ca.ID).Key == ca.Key {
 			s.signers[ca.ID] = old.signers[ca.ID]
 		} else if ca.Key != (Key{}) {
-			if signer, err := keys.openFor(ctx, ca); err != nil {
+			if signer, err := keys.OpenFor(ctx, ca); err != nil {
 				s.problems[ca.ID] = err
 			} else {
 				s.signers[ca.ID] = signer
@@ -44,37 +44,22 @@ func (s *Snapshot) Signer(ca *CA, now time.Time) (crypto.Signer, error) {
 	switch {
 	case !now.Before(ca.NotAfter()):
 		return nil, fmt.Errorf("CA %s expired at %s", ca.ID, text.Time(ca.NotAfter()))
+	case now.Before(ca.Cert().NotBefore):
+		return nil, fmt.Errorf("CA %s is not valid until %s", ca.ID, text.Time(ca.Cert().NotBefore))
 	case s.problems[ca.ID] != nil:
-		return nil, unusableKey(ca, s.problems[ca.ID])
+		return nil, s.problems[ca.ID]
 	case s.signers[ca.ID] == nil:
 		return nil, fmt.Errorf("CA %s has no key", ca.ID)
 	}
 	return s.signers[ca.ID], nil
 }
 
-func unusableKey(ca *CA, cause error) error {
-	return fmt.Errorf("the key of CA %s cannot be used: %w", ca.ID, cause)
-}
-
-// HandshakeCA returns the CA for the server's own certificate: the one that most
-// agents can verify. That is the active one, unless an older CA could not
-// cross-sign it, or it was rolled back to from a younger one that nodes may pin.
-func (s *Snapshot) HandshakeCA(now time.Time) *CA {
-	best := s.Active()
-	for _, ca := range s.In(Previous) {
-		if _, err := s.Signer(ca, now); err != nil || reaches(s.walk(best, now, true), ca) {
-			continue
-		}
-		if ca.TrustedSince.Before(best.TrustedSince) || reaches(s.walk(ca, now, true), best) {
-			best = ca
-		}
-	}
-	return best
-}
-
 // ActiveChain returns what follows a leaf that is signed now.
 func (s *Snapshot) ActiveChain(now time.Time) []*x509.Certificate {
-	return slices.DeleteFunc(slices.Clone(s.chain), func(cert *x509.Certificate) bool { return now.After(cert.NotAfter) })
+	if slices.ContainsFunc(s.chain, func(cert *x509.Certificate) bool { return now.After(cert.NotAfter) }) {
+		return s.LeafChain(s.Active(), now)
+	}
+	return s.chain
 }
 
 // Outdated reports whether a certificate that the server keeps for itself or an

@@ -59,11 +59,13 @@ func (k *Keyset) Stage(chain []*x509.Certificate, key Key, now time.Time) (*CA, 
 		}
 	}
 	if ca == nil {
-		ca = &CA{ID: idOf(chain[0]), Chain: chain}
+		ca = &CA{ID: idOf(chain[0])}
 		k.CAs = append(k.CAs, ca)
+	} else {
+		k.rejoin(ca)
 	}
 	k.TouchBundle(now)
-	ca.Key, ca.TrustedSince, ca.CrossDropped = key, k.BundleChangedAt, false
+	ca.Chain, ca.Key, ca.TrustedSince, ca.CrossDropped = chain, key, k.BundleChangedAt, false
 	ca.enter(state, now)
 	return ca, nil
 }
@@ -101,5 +103,17 @@ func (k *Keyset) Retire(ca *CA, dropCross bool, now time.Time) error {
 		k.TouchBundle(now)
 	}
 	ca.Key, ca.CrossDropped = Key{}, dropCross
+	return nil
+}
+
+// Forget removes a retired CA, which is one of k's, and the cross certificates that it signed.
+func (k *Keyset) Forget(ca *CA) error {
+	if ca.State != Retired {
+		return impossible("CA %s is %s, and only a retired CA can be forgotten", ca.ID, ca.State)
+	}
+	k.CAs = slices.DeleteFunc(k.CAs, func(other *CA) bool { return other == ca })
+	for _, other := range k.CAs {
+		other.Cross = slices.DeleteFunc(other.Cross, func(x Cross) bool { return x.By == ca.ID })
+	}
 	return nil
 }

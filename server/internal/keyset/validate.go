@@ -1,6 +1,7 @@
 package keyset
 
 import (
+	"crypto"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,8 +11,10 @@ import (
 
 func (k *Keyset) validate() error {
 	switch {
-	case k.FormatVersion != FormatVersion:
+	case k.FormatVersion < firstFormat:
 		return errors.New("it has no format version")
+	case k.FormatVersion < k.neededFormat():
+		return fmt.Errorf("it has a request, which format version %d cannot hold", k.FormatVersion)
 	case k.Revision == 0:
 		return errors.New("it has no revision")
 	case slices.ContainsFunc(k.CAs, func(ca *CA) bool { return ca == nil || len(ca.Chain) == 0 }):
@@ -28,6 +31,11 @@ func (k *Keyset) validate() error {
 			return fmt.Errorf("CA %q: %w", ca.ID, err)
 		}
 	}
+	if k.Request != nil {
+		if err := k.Request.validate(); err != nil {
+			return fmt.Errorf("the request: %w", err)
+		}
+	}
 	return nil
 }
 
@@ -41,20 +49,28 @@ func (k *Keyset) validateCA(ca *CA) error {
 		return fmt.Errorf("its state is %q", ca.State)
 	case ca.State == Active && ca.Key == Key{}:
 		return errors.New("it is active and has no key")
-	case !slices.Contains([]Key{{File: ca.Key.File}, {KMS: ca.Key.KMS}, {Generated: ca.Key.Generated}}, ca.Key):
-		return errors.New("it has several keys")
 	}
-	if ca.Key.Generated != "" {
-		key, err := pkiutil.ParsePrivateKey([]byte(ca.Key.Generated))
-		if err != nil || !pkiutil.SameKey(key.Public(), ca.Cert().PublicKey) {
-			return errors.New("its key is unreadable or not its own")
-		}
+	if err := ca.Key.validate(ca.Cert().PublicKey); err != nil {
+		return err
 	}
 	for _, cross := range ca.Cross {
 		by := k.Get(cross.By)
 		if by == nil || len(cross.Certificate) != 1 || !pkiutil.IssuedBy(cross.Certificate[0], by.Cert()) ||
 			!pkiutil.SameKey(cross.Certificate[0].PublicKey, ca.Cert().PublicKey) {
 			return fmt.Errorf("its cross certificate by %q is not one", cross.By)
+		}
+	}
+	return nil
+}
+
+func (k Key) validate(public crypto.PublicKey) error {
+	if !slices.Contains([]Key{{File: k.File}, {KMS: k.KMS}, {Generated: k.Generated}}, k) {
+		return errors.New("it has several keys")
+	}
+	if k.Generated != "" {
+		key, err := pkiutil.ParsePrivateKey([]byte(k.Generated))
+		if err != nil || !pkiutil.SameKey(key.Public(), public) {
+			return errors.New("its key is unreadable or not its own")
 		}
 	}
 	return nil

@@ -16,10 +16,10 @@ import (
 type Metrics struct {
 	Registry *prometheus.Registry
 
-	Issued, Refusals, AWSCalls, Shed *prometheus.CounterVec
-	Shortened                        prometheus.Counter
-	IssueSeconds                     prometheus.Histogram
-	CAExpiry, Kubelets, PartUp       *prometheus.GaugeVec
+	Issued, Refusals, AWSCalls, Shed        *prometheus.CounterVec
+	Shortened                               prometheus.Counter
+	IssueSeconds                            prometheus.Histogram
+	CAExpiry, CrossExpiry, Kubelets, PartUp *prometheus.GaugeVec
 
 	CanIssue, Ready, Leader, Revision, StoreUp, CSRPending, CSROldest, KubeletsOverdue prometheus.Gauge
 }
@@ -49,6 +49,7 @@ func New() *Metrics {
 			Name: "issue_duration_seconds", Help: "Time taken by Issue calls that gave a certificate.",
 		}),
 		CAExpiry:        gauges("ca_expiry_timestamp_seconds", "When each trusted CA expires.", "id", "state"),
+		CrossExpiry:     gauges("cross_certificate_expiry_timestamp_seconds", "When the cross certificates that lead to each older CA stop working.", "id", "state"),
 		Kubelets:        gauges("kubelets", "Kubelets by what they served in the leader's last survey.", "verdict"),
 		KubeletsOverdue: gauge("kubelets_overdue", "Kubelets that serve a certificate of ours in the last twentieth of its life, or later."),
 		Ready:           gauge("ready", "1 if /readyz passes."),

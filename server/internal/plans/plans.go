@@ -10,9 +10,14 @@ import (
 
 // Block adds a reason why the change must wait.
 func Block(plan *pb.Plan, kind pb.BlockerKind, name, problem, remedy string) *pb.Blocker {
-	blocker := &pb.Blocker{Kind: kind, Name: Text(name), Problem: Text(problem), Remedy: Text(remedy)}
+	blocker := Blocker(kind, name, problem, remedy)
 	plan.Blockers = append(plan.Blockers, blocker)
 	return blocker
+}
+
+// Blocker returns such a reason, for the caller to add.
+func Blocker(kind pb.BlockerKind, name, problem, remedy string) *pb.Blocker {
+	return &pb.Blocker{Kind: kind, Name: Text(name), Problem: Text(problem), Remedy: Text(remedy)}
 }
 
 // Note adds something that the operator should know.

@@ -11,16 +11,15 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/plans"
 )
-
-// visibleWithin is how long an inventory may take to list a new machine. Until then, its absence proves nothing.
-const visibleWithin = 10 * time.Minute
 
 // A trustLoss is a change of the bundle.
 type trustLoss struct {
@@ -39,65 +38,88 @@ func (l trustLoss) breaks(chain []*x509.Certificate) bool {
 	return pkiutil.Verify(chain, l.after, x509.ExtKeyUsageServerAuth, at) != nil && pkiutil.Verify(chain, l.before, x509.ExtKeyUsageServerAuth, at) == nil
 }
 
-// gateOnKubelets probes every kubelet. One that cannot be reached is unknown, not safe.
-func (s *Steps) gateOnKubelets(ctx context.Context, loss trustLoss, promoted time.Time, plan *pb.Plan) {
+// gateOnKubelets holds a retirement back for each kubelet that needs the CA, or may.
+func (s *Steps) gateOnKubelets(ctx context.Context, base *keyset.Snapshot, loss trustLoss, replicas []replica.Status, plan *pb.Plan) {
+	agents, _ := replica.MergeAgents(replicas)
+	serving, unknown := s.probeKubelets(ctx, plan)
+	orphans := 0
+	for _, seen := range serving {
+		leaf, name := seen.Chain[0], seen.Node.Name
+		agent, hasAgent := agents[name]
+		if !loss.breaks(seen.Chain) {
+			if hasAgent && pkiutil.IssuedBy(leaf, loss.ca.Cert()) && !slices.ContainsFunc(loss.after, func(ca *x509.Certificate) bool { return keyset.Twins(ca, loss.ca.Cert()) }) {
+				orphans++
+			}
+			continue
+		}
+		plan.Kubelets.NeedCa++
+		moves, remedy := renewalOf(leaf), renewByHand
+		if hasAgent {
+			remedy = "run `kubelet-ca nodes reissue --all --restart-kubelets`"
+		}
+		remedy = "wait for its renewal, due by " + text.Time(moves) + ", or " + remedy
+		turn, ordered := base.Reissue.Reaches(name, policy.IssuedAt(leaf), loss.now)
+		if ordered && hasAgent && turn.Before(moves) && (agent.Order != base.Reissue.ID || agent.Progress == pb.OrderProgress_ORDER_PROGRESS_STARTED) {
+			moves, remedy = turn, "wait for its agent to carry out the reissue order"
+		}
+		plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_NODE, name, fmt.Sprintf("its certificate needs CA %s", loss.ca.ID), remedy).ClearsBy = timestamppb.New(moves)
+	}
+	plan.Blockers = append(plan.Blockers, unknown...)
+	if orphans > 0 {
+		plans.Note(plan, "On %s, the agent will replace a certificate from this CA within a minute or so, and may restart the kubelet.", text.Count(orphans, "node"))
+	}
+}
+
+const renewByHand = "renew it by hand (\"Finishing sooner\" in docs/rotation.md)"
+
+// renewalOf returns when a certificate will have been replaced: a kubelet renews by nine tenths of the way, and an agent sooner.
+func renewalOf(leaf *x509.Certificate) time.Time {
+	return leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 10)
+}
+
+// probeKubelets returns the kubelets that serve a certificate, and a blocker for
+// each that cannot be reached. Those are unknown until their inventory says that they are gone.
+func (s *Steps) probeKubelets(ctx context.Context, plan *pb.Plan) (serving []fleet.ProbeResult, unknown []*pb.Blocker) {
 	if s.API == nil {
 		plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "nodes", "the server has no Kubernetes API to list them from", "give it --kubeconfig")
-		return
+		return nil, nil
 	}
 	nodes, err := fleet.List(ctx, s.API.Client)
 	if err != nil {
 		plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "nodes", err.Error(), "wait for the Kubernetes API")
-		return
+		return nil, nil
 	}
 	plan.Kubelets = &pb.KubeletCount{Total: plans.Count(len(nodes))}
 	var silent []fleet.ProbeResult
 	for range 2 {
-		silent = nil
-		for _, seen := range (fleet.Survey{}).Run(ctx, nodes) {
+		results := (fleet.Survey{}).Run(ctx, nodes)
+		silent, nodes = nil, nil
+		for _, seen := range results {
 			if seen.Unreachable() {
-				silent = append(silent, seen)
-			} else if loss.breaks(seen.Chain) {
-				plan.Kubelets.NeedCa++
-				leaf := seen.Chain[0]
-				// A kubelet renews by nine tenths of the way, and an agent sooner.
-				renewal := leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 10)
-				plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_NODE, seen.Node.Name, fmt.Sprintf("its certificate needs CA %s", loss.ca.ID),
-					"wait for its renewal, due by "+text.Time(renewal)+", or run `kubelet-ca nodes reissue --all --restart-kubelets`").ClearsBy = timestamppb.New(renewal)
+				silent, nodes = append(silent, seen), append(nodes, seen.Node)
+			} else if len(seen.Chain) > 0 {
+				serving = append(serving, seen)
 			}
 		}
-		nodes = nil
-		for i := range silent {
-			nodes = append(nodes, silent[i].Node)
-		}
 	}
-	statuses := make([]machine.Status, len(nodes))
+	presences := make([]machine.Presence, len(nodes))
 	var asking sync.WaitGroup // all at once, so that the inventory can batch them
 	for i := range nodes {
-		asking.Go(func() { statuses[i] = s.Inventory.StatusOf(ctx, nodes[i].Name, nodes[i].InstanceID) })
+		asking.Go(func() { presences[i] = s.Inventory.PresenceOf(ctx, nodes[i].Name, nodes[i].InstanceID) })
 	}
 	asking.Wait()
-	for i := range nodes {
-		if mayHoldOldCertificate(statuses[i], s.Now().Sub(nodes[i].Created), promoted) {
-			plan.Kubelets.Unknown++
-			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_NODE, nodes[i].Name, "its kubelet cannot be reached, so its CA is unknown: "+silent[i].Err.Error(),
-				"bring it back, let the servers reach its port, or terminate its instance")
+	for i, presence := range presences {
+		remedy := "bring it back, let the servers reach its port, or terminate its instance"
+		switch presence {
+		case machine.Gone:
+			continue
+		case machine.Unlisted:
+			remedy = "the inventory does not list its machine; if that is gone, delete the Node, and otherwise let the servers reach its port"
 		}
+		plan.Kubelets.Unknown++
+		unknown = append(unknown, plans.Blocker(pb.BlockerKind_BLOCKER_KIND_NODE, nodes[i].Name, "its kubelet cannot be reached, so its CA is unknown: "+silent[i].Err.Error(), remedy))
 	}
-}
-
-// mayHoldOldCertificate is false only if a Node's machine is gone, or first started after every replica had heard of the promotion.
-func mayHoldOldCertificate(status machine.Status, nodeAge time.Duration, promoted time.Time) bool {
-	switch status.Presence {
-	case machine.Gone:
-		return false
-	case machine.Unlisted:
-		return nodeAge <= visibleWithin
-	case machine.Exists:
-		return !status.FirstStart.After(promoted.Add(catchUp))
-	default:
-		return true
-	}
+	return serving, unknown
 }
 
 func (s *Steps) gateOnAddons(ctx context.Context, loss trustLoss, plan *pb.Plan) {

@@ -17,7 +17,7 @@ import (
 // catchUp is how long a step waits for replicas to hear of the one before it.
 const catchUp = 5 * time.Second
 
-// gateOnReplicas needs every live replica to be at base's revision and, unless it is nil, able to sign with ca.
+// gateOnReplicas needs every live replica to be at base's revision and, unless it is nil, to have signed a trial certificate with ca.
 func (s *Steps) gateOnReplicas(ctx context.Context, base *keyset.Snapshot, ca *keyset.CA, plan *pb.Plan) []replica.Status {
 	lags := func(r replica.Status) bool { return r.Revision < base.Revision }
 	replicas, err := s.Replicas(ctx)
@@ -40,7 +40,7 @@ func (s *Steps) gateOnReplicas(ctx context.Context, base *keyset.Snapshot, ca *k
 		case lags(r):
 			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_REPLICA, r.Name, fmt.Sprintf("it is at revision %d, not %d%s", r.Revision, base.Revision, why), "see its log")
 		case ca != nil && !slices.Contains(r.UsableCAs, string(ca.ID)):
-			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_REPLICA, r.Name, "it cannot sign with CA "+string(ca.ID)+why, "give that host access to the key, "+ca.Key.String())
+			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_REPLICA, r.Name, "it cannot sign with CA "+string(ca.ID)+why, "mend that, or retire the CA; its key is "+ca.Key.String())
 		}
 	}
 	return replicas

@@ -29,7 +29,7 @@ func (s *Steps) gateOnVerifiers(ctx context.Context, base *keyset.Snapshot, repl
 		return
 	}
 	for _, component := range []fleet.Component{fleet.APIServer, fleet.MetricsServer} {
-		programs, err := fleet.FindPrograms(ctx, s.API.Client, component)
+		programs, err := fleet.FindPrograms(ctx, s.API.Client, s.API.Dynamic, component)
 		// A cluster may have no metrics-server, but it has an API server somewhere.
 		if err == nil && len(programs) == 0 && component == fleet.APIServer {
 			err = errors.New("it has no Pod to look at")

@@ -1,20 +1,23 @@
-// Package rotation has the three steps of a CA rotation (stage, promote and retire), and the gates that hold each back until it is safe.
+// Package rotation has the steps in a CA's life (request, stage, promote, retire and forget), and the gates that hold each back until it is safe.
 package rotation
 
 import (
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/plans"
 	"github.com/kubeletca/kubelet-ca/server/internal/publish"
+	"github.com/kubeletca/kubelet-ca/server/internal/trial"
 )
 
 // Steps works out the steps. Each one edits next, a copy of the keyset base, and lists in plan what holds
@@ -27,6 +30,7 @@ type Steps struct {
 	Cluster   *cluster.View
 	Inventory machine.Inventory
 	Addons    *publish.Addons
+	Trials    *trial.Trials
 	// Replicas returns the live replicas. It always includes this one, even with an error.
 	Replicas func(context.Context) ([]replica.Status, error)
 	Now      func() time.Time
@@ -43,16 +47,14 @@ func (s *Steps) Promote(ctx context.Context, request *pb.PromoteCARequest, base 
 		return err
 	}
 	plan.CaId, plan.Summary = string(ca.ID), "promote CA "+string(ca.ID)
-	s.Keeper.CheckKeys(ctx)
+	s.Trials.TryAll(ctx)
 	replicas := s.gateOnReplicas(ctx, base, ca, plan)
-
-	stranded := base.Stranded(base.Get(ca.ID), now)
-	switch {
-	case now.After(old.NotAfter()):
+	s.gateOnTrust(ctx, base, next, replicas, request, plan)
+	if now.After(old.NotAfter()) {
 		plans.Note(plan, "CA %s has expired, so no verifier works now. Give verifiers the new bundle, and agents the new CA as their caFile or caPins.", old.ID)
-	case len(stranded) > 0:
-		plans.Note(plan, "No cross certificate leads to CA %s, so every verifier must have the current bundle.", stranded[0].ID)
-		s.gateOnVerifiers(ctx, base, replicas, request.GetVerifiersReady(), plan)
+	}
+	if ca.NotAfter().Before(now.Add(s.Config.Lifetime)) {
+		plans.Note(plan, "It expires at %s, so its certificates will be cut short.", text.Time(ca.NotAfter()))
 	}
 	return nil
 }
@@ -71,16 +73,59 @@ func (s *Steps) Retire(ctx context.Context, request *pb.RetireCARequest, base *k
 	// A replica that lags may still be signing with it.
 	replicas := s.gateOnReplicas(ctx, base, nil, plan)
 	if was == keyset.Previous && now.Before(ca.NotAfter()) {
-		loss := trustLoss{ca: ca, before: base.Bundle(), after: next.Bundle(), now: now}
-		s.gateOnKubelets(ctx, loss, base.Active().StateChangedAt, plan)
+		// A staged CA can be retired with no gate, so nothing may come to depend on one.
+		loss := trustLoss{ca: ca, before: base.Bundle(), after: next.BundleWithoutStaged(), now: now}
+		s.gateOnKubelets(ctx, base, loss, replicas, plan)
 		s.gateOnAddons(ctx, loss, plan)
 	}
 	if request.GetDropCrossCertificates() {
 		plan.Summary += " and drop its cross certificates"
 		s.gateOnVerifiers(ctx, base, replicas, request.GetVerifiersReady(), plan)
 	}
+	s.gateOnAgents(base, next, request.GetAgentsReady(), plan)
 	noteWhatStaysTrusted(next, ca, plan)
+	s.noteUnusedKey(base.Get(ca.ID).Key, next, plan)
 	return nil
+}
+
+// Forget removes retired CAs, once nobody knows only them or the CAs that they lead to.
+func (s *Steps) Forget(ctx context.Context, request *pb.ForgetCAsRequest, base *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
+	if request.GetAll() == (len(request.GetCaIds()) > 0) || slices.Contains(request.GetCaIds(), "") {
+		return refusal.New(refusal.BadRequest, "name some retired CAs, or all, but not both")
+	}
+	var cas []*keyset.CA
+	if request.GetAll() {
+		if cas = next.In(keyset.Retired); len(cas) == 0 {
+			return refusal.New(refusal.StepNotPossible, "no CA is retired")
+		}
+	}
+	for _, id := range request.GetCaIds() {
+		ca, err := next.Find(id)
+		if err != nil {
+			return err
+		}
+		if !slices.Contains(cas, ca) {
+			cas = append(cas, ca)
+		}
+	}
+	for _, ca := range cas {
+		if err := next.Forget(ca); err != nil {
+			return err
+		}
+	}
+	if plan.Summary = "forget CA " + strings.Join(idsOf(cas), ", "); len(cas) == 1 {
+		plan.CaId = string(cas[0].ID)
+	}
+	s.gateOnTrust(ctx, base, next, s.gateOnReplicas(ctx, base, nil, plan), request, plan)
+	plans.Note(plan, "A certificate from a forgotten CA no longer counts as a key proof.")
+	return nil
+}
+
+func idsOf(cas []*keyset.CA) (ids []string) {
+	for _, ca := range cas {
+		ids = append(ids, string(ca.ID))
+	}
+	return ids
 }
 
 // choose returns the CA that is named, or else the only one in states.
@@ -108,4 +153,10 @@ func noteWhatStaysTrusted(k *keyset.Keyset, retired *keyset.CA, plan *pb.Plan) {
 	}
 	plans.Note(plan, "A verifier trusts it until that verifier reads the bundle again, which for most takes a restart.")
 	plans.Note(plan, "One that reads the cluster CA's file instead, as kube-apiserver does when first set up, goes on trusting that CA and all that it cross-signed.")
+}
+
+func (s *Steps) noteUnusedKey(was keyset.Key, k *keyset.Keyset, plan *pb.Plan) {
+	if was.File != "" && was.File == s.Config.CAKey && !slices.ContainsFunc(k.CAs, func(ca *keyset.CA) bool { return ca.Key == was }) {
+		plans.Note(plan, "The servers no longer need %s. To stop mounting it, set the chart's hostPaths.caKey to \"\".", was.File)
+	}
 }

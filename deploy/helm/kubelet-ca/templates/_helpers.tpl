@@ -17,13 +17,22 @@ subjects:
 {{- toJson $addons -}}
 {{- end }}
 
+{{/* `helm upgrade --reuse-values` from an older chart gives no .Values.ca. */}}
+{{- define "kubelet-ca.caSource" -}}
+{{- dig "source" "files" (.Values.ca | default dict) -}}
+{{- end }}
+
+{{- define "kubelet-ca.caKey" -}}
+{{- if eq (include "kubelet-ca.caSource" .) "files" }}{{ .Values.hostPaths.caKey }}{{ end -}}
+{{- end }}
+
 {{- define "kubelet-ca.config" -}}
 {{- $paths := .Values.hostPaths -}}
 {{- $config := dict
   "clusterName" .Values.clusterName
   "nodeRoles" .Values.nodeRoles
   "caCert" $paths.caCert
-  "caKey" $paths.caKey
+  "caKey" (include "kubelet-ca.caKey" .)
   "stateDir" $paths.state
   "adminSocket" (print $paths.socket "/admin.sock")
   "listen" (print ":" .Values.ports.grpc)
@@ -34,5 +43,12 @@ subjects:
   "log" (dict "format" "json")
   "addons" (include "kubelet-ca.addons" . | fromJsonArray)
 -}}
+{{- $source := include "kubelet-ca.caSource" . -}}
+{{- $kmsKey := dig "kmsKey" "" (.Values.ca | default dict) -}}
+{{- if eq (eq $source "kms") (empty $kmsKey) -}}
+{{- fail "ca.source: kms and ca.kmsKey need each other" -}}
+{{- else if ne $source "files" -}}
+{{- $config = merge $config (dict "caSource" $source "caKMSKey" $kmsKey) -}}
+{{- end -}}
 {{- toYaml (mergeOverwrite $config (deepCopy .Values.config)) -}}
 {{- end }}

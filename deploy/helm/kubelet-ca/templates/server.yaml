@@ -95,14 +95,18 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
             - {name: ca-cert, mountPath: {{ .Values.hostPaths.caCert }}, readOnly: true}
-            - {name: ca-key, mountPath: {{ .Values.hostPaths.caKey }}, readOnly: true}
+            {{- with include "kubelet-ca.caKey" . }}
+            - {name: ca-key, mountPath: {{ . }}, readOnly: true}
+            {{- end }}
             - {name: imported-keys, mountPath: {{ .Values.hostPaths.importedKeys }}, readOnly: true}
             - {name: state, mountPath: {{ .Values.hostPaths.state }}}
             - {name: socket, mountPath: {{ .Values.hostPaths.socket }}}
       volumes:
         - {name: config, configMap: {name: kubelet-ca-config}}
         - {name: ca-cert, hostPath: {path: {{ .Values.hostPaths.caCert }}, type: File}}
-        - {name: ca-key, hostPath: {path: {{ .Values.hostPaths.caKey }}, type: File}}
+        {{- with include "kubelet-ca.caKey" . }}
+        - {name: ca-key, hostPath: {path: {{ . }}, type: File}}
+        {{- end }}
         - {name: imported-keys, hostPath: {path: {{ .Values.hostPaths.importedKeys }}, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: {{ .Values.hostPaths.state }}, type: DirectoryOrCreate}}
         - {name: socket, hostPath: {path: {{ .Values.hostPaths.socket }}, type: DirectoryOrCreate}}

@@ -2,6 +2,7 @@ package membership
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/machine"
@@ -31,16 +32,13 @@ type Instance struct {
 	Secondary []netip.Addr
 }
 
-// StatusOf sums up the instances that have had a Node's name or ID.
-func StatusOf(found []Instance) machine.Status {
-	if len(found) == 0 {
-		return machine.Status{Presence: machine.Unlisted}
+// PresenceOf says whether any of the instances that could be a Node's may still run.
+func PresenceOf(found []Instance) machine.Presence {
+	switch {
+	case len(found) == 0:
+		return machine.Unlisted
+	case slices.ContainsFunc(found, func(in Instance) bool { return !in.State.Gone() }):
+		return machine.Exists
 	}
-	status := machine.Status{Presence: machine.Gone}
-	for i := range found {
-		if in := &found[i]; !in.State.Gone() && (status.Presence == machine.Gone || in.Launched.Before(status.FirstStart)) {
-			status = machine.Status{Presence: machine.Exists, FirstStart: in.Launched}
-		}
-	}
-	return status
+	return machine.Gone
 }

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/membership"
@@ -163,18 +162,16 @@ func TestRulesThatDoNotFitTogetherAreAnError(t *testing.T) {
 	expect.Error(t, (&membership.Rules{VPCs: []string{"subnet-1"}}).Validate(), "not a VPC ID")
 }
 
-func TestTheStatusOfANameThatSeveralInstancesHaveHad(t *testing.T) {
-	early, late := time.Unix(100, 0), time.Unix(200, 0)
+func TestANameThatSeveralInstancesHaveHadIsGoneOnlyWithAllOfThem(t *testing.T) {
 	for what, tc := range map[string]struct {
 		found []membership.Instance
-		want  machine.Status
+		want  machine.Presence
 	}{
-		"none":         {nil, machine.Status{Presence: machine.Unlisted}},
-		"terminated":   {[]membership.Instance{{State: "terminated", Launched: early}}, machine.Status{Presence: machine.Gone}},
-		"stopped":      {[]membership.Instance{{State: "stopped", Launched: early}}, machine.Status{Presence: machine.Exists, FirstStart: early}},
-		"a successor":  {[]membership.Instance{{State: "terminated", Launched: early}, {State: "running", Launched: late}}, machine.Status{Presence: machine.Exists, FirstStart: late}},
-		"two that run": {[]membership.Instance{{State: "running", Launched: late}, {State: "running", Launched: early}}, machine.Status{Presence: machine.Exists, FirstStart: early}},
+		"none":        {nil, machine.Unlisted},
+		"terminated":  {[]membership.Instance{{State: "terminated"}}, machine.Gone},
+		"stopped":     {[]membership.Instance{{State: "stopped"}}, machine.Exists},
+		"a successor": {[]membership.Instance{{State: "terminated"}, {State: "running"}}, machine.Exists},
 	} {
-		t.Run(what, func(t *testing.T) { expect.Equal(t, membership.StatusOf(tc.found), tc.want) })
+		t.Run(what, func(t *testing.T) { expect.Equal(t, membership.PresenceOf(tc.found), tc.want) })
 	}
 }

@@ -1,0 +1,72 @@
+package rotate
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/kubeletca/kubelet-ca/internal/text"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+)
+
+// maxNamed is how many nodes one line names.
+const maxNamed = 20
+
+// foretell says how long the rotation will take, and what will hold it up. It fails if the reissue that was asked for would be refused.
+func (r *Rotation) foretell(ctx context.Context) error {
+	if r.ReissueWithin > 0 {
+		plan, err := r.reissue(ctx, &pb.ChangeOptions{DryRun: true})
+		if err != nil {
+			return err
+		}
+		if b := plan.GetBlockers(); len(b) > 0 {
+			return fmt.Errorf("nothing was changed, since the reissue would be refused: %s; %s", b[0].GetProblem(), b[0].GetRemedy())
+		}
+	}
+	forecast, err := r.Admin.ForecastRotation(ctx, &pb.ForecastRotationRequest{ReissueWithin: durationpb.New(r.ReissueWithin)})
+	if status.Code(err) == codes.Unimplemented {
+		r.Notef("This server's release cannot say how long the rotation will take.")
+		return nil
+	} else if err != nil {
+		return err
+	}
+	for _, line := range r.describe(forecast, time.Now()) {
+		r.Notef("%s", line)
+	}
+	return nil
+}
+
+func (r *Rotation) describe(forecast *pb.ForecastRotationResponse, now time.Time) []string {
+	var slow, unknown, others []string
+	for _, b := range forecast.GetPlan().GetBlockers() {
+		switch {
+		case b.GetKind() != pb.BlockerKind_BLOCKER_KIND_NODE:
+			others = append(others, fmt.Sprintf("There is no telling when the rotation will end: %s. To do: %s.", b.GetProblem(), b.GetRemedy()))
+		case b.GetClearsBy() == nil:
+			unknown = append(unknown, b.GetName())
+		default:
+			slow = append(slow, b.GetName())
+		}
+	}
+	lines := others
+	if end := forecast.GetEndsBy(); end != nil {
+		kubelets := text.Count(int(forecast.GetPlan().GetKubelets().GetNeedCa()), "kubelet")
+		lines = append(lines, fmt.Sprintf("%s must move to the new CA, which should take until %s.", kubelets, text.When(end.AsTime(), now)))
+	} else if len(others)+len(unknown) == 0 {
+		lines = append(lines, "No kubelet needs to move to the new CA.")
+	}
+	if len(slow) > 0 && r.ReissueWithin > 0 {
+		lines = append(lines, fmt.Sprintf("The reissue will not reach %s with no running agent: %s. To finish sooner, renew by hand there after the promotion (docs/rotation.md).",
+			text.Count(len(slow), "node"), text.List(slow, maxNamed)))
+	} else if len(slow) > 0 {
+		lines = append(lines, fmt.Sprintf("The rotation will wait for these to renew: %s. --reissue-within moves those that have the agent sooner.", text.List(slow, maxNamed)))
+	}
+	if len(unknown) > 0 {
+		lines = append(lines, fmt.Sprintf("%s cannot be reached, and will hold the rotation up until that is mended: %s.", text.Count(len(unknown), "kubelet"), text.List(unknown, maxNamed)))
+	}
+	return append(lines, forecast.GetPlan().GetNotes()...)
+}

@@ -1,0 +1,68 @@
+// Package kubesim stands in for a Kubernetes API and its kubelets, in memory and on loopback.
+package kubesim
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/netip"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	dynamicfake "k8s.io/client-go/dynamic/fake"
+	"k8s.io/client-go/kubernetes/fake"
+
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+)
+
+// An API has what every cluster starts with.
+type API struct {
+	*fake.Clientset
+	Dynamic *dynamicfake.FakeDynamicClient
+}
+
+// New returns an API with no Nodes, and has the server of env use it.
+func New(env *serverconfig.Environment) API {
+	api := API{Dynamic: dynamicfake.NewSimpleDynamicClient(runtime.NewScheme()), Clientset: fake.NewSimpleClientset(
+		&corev1.Service{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "kubernetes"}, Spec: corev1.ServiceSpec{ClusterIPs: []string{"10.96.0.1"}}},
+		&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "kube-system", Name: "extension-apiserver-authentication"}},
+	)}
+	env.Kubernetes, env.Dynamic = api.Clientset, api.Dynamic
+	return api
+}
+
+// AddKubelet registers a Node whose kubelet listens on loopback until ctx ends, and returns where. For each
+// connection it serves what load returns. If load is nil it hangs up at once, so nothing is learnt of it.
+func (a API) AddKubelet(ctx context.Context, node *corev1.Node, load func() (tls.Certificate, error)) (netip.AddrPort, error) {
+	address, err := Serve(ctx, load)
+	if err != nil {
+		return address, err
+	}
+	node.Status.Addresses = append([]corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: address.Addr().String()}}, node.Status.Addresses...)
+	node.Status.DaemonEndpoints.KubeletEndpoint.Port = int32(address.Port())
+	_, err = a.CoreV1().Nodes().Create(ctx, node, metav1.CreateOptions{})
+	return address, err
+}
+
+// Serve is AddKubelet with no Node.
+func Serve(ctx context.Context, load func() (tls.Certificate, error)) (netip.AddrPort, error) {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	context.AfterFunc(ctx, func() { _ = listener.Close() })
+	config := &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+		cert, err := load()
+		return &cert, err
+	}}
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			if load != nil {
+				_ = tls.Server(conn, config).HandshakeContext(ctx) // the client's view is the one that counts
+			}
+			_ = conn.Close()
+		}
+	}()
+	return netip.ParseAddrPort(listener.Addr().String())
+}

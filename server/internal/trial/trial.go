@@ -1,0 +1,155 @@
+// Package trial proves that a CA works before it is relied on: it signs a certificate for real names, and verifies that.
+//
+// A trial certificate is of no use to anyone. Its key is dropped before it is signed, it lasts two
+// seconds, and no function here returns it. That is why it is the one certificate that is not audited.
+package trial
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/pkiutil"
+	"github.com/kubeletca/kubelet-ca/server/internal/authority"
+	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
+	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
+	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
+	"github.com/kubeletca/kubelet-ca/server/internal/loop"
+)
+
+const (
+	interval, retry = time.Minute, 5 * time.Second
+	// namesAtOnce keeps the trial of a large cluster to a few signatures.
+	namesAtOnce = 1000
+)
+
+// Trials are one replica's. They are safe for concurrent use.
+type Trials struct {
+	Keeper  *keyset.Keeper
+	Policy  *policy.Policy
+	Cluster *cluster.View
+	Now     func() time.Time
+
+	agents  agentNames
+	running sync.Mutex // so that an old result never follows a newer one
+	results atomic.Pointer[map[subject]error]
+	// Finished fires after each round.
+	Finished loop.Signal
+}
+
+// A subject is one spell of a CA in the bundle. One that is staged again must be tried again.
+type subject struct {
+	id    keyset.ID
+	since int64
+	key   keyset.Key
+}
+
+func subjectOf(ca *keyset.CA) subject { return subject{ca.ID, ca.TrustedSince.UnixMilli(), ca.Key} }
+
+// Run tries the trusted CAs after each change of the keyset, and at intervals, until ctx ends.
+func (t *Trials) Run(ctx context.Context) {
+	for ctx.Err() == nil {
+		changed, pause := t.Keeper.Changed.Wait(), interval
+		if !t.TryAll(ctx) {
+			pause = retry
+		}
+		select {
+		case <-ctx.Done():
+		case <-changed:
+		case <-time.After(pause):
+		}
+	}
+}
+
+// TryAll tries each trusted CA that has a key, and keeps the results.
+func (t *Trials) TryAll(ctx context.Context) (passed bool) {
+	t.running.Lock()
+	defer t.running.Unlock()
+	keys, results := t.Keeper.Current(), map[subject]error{}
+	if keys == nil {
+		return true
+	}
+	passed = true
+	for _, ca := range keys.Trusted() {
+		if ca.Key != (keyset.Key{}) {
+			err := t.Try(ctx, keys.Keyset, ca)
+			results[subjectOf(ca)], passed = err, passed && (err == nil || ca.State == keyset.Previous)
+		}
+	}
+	if ctx.Err() == nil { // a caller who has left says nothing of a key
+		t.results.Store(&results)
+		t.Finished.Fire()
+	}
+	return passed
+}
+
+// Result returns why a CA failed its last trial, if it did. It waits for the first until ctx ends.
+func (t *Trials) Result(ctx context.Context, ca *keyset.CA) error {
+	for {
+		finished := t.Finished.Wait()
+		if results := t.results.Load(); results != nil {
+			if err, tried := (*results)[subjectOf(ca)]; tried {
+				return err
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("CA %s has not signed a trial certificate yet", ca.ID)
+		case <-finished:
+		}
+	}
+}
+
+// Try is the whole trial of one of k's CAs. It opens the key anew, since one that
+// has gone would otherwise show only at the next signature or the next restart.
+func (t *Trials) Try(ctx context.Context, k *keyset.Keyset, ca *keyset.CA) error {
+	key, err := t.Keeper.Keys.OpenFor(ctx, ca)
+	if err != nil {
+		return err
+	}
+	constrained := slices.ContainsFunc(ca.Chain, hasNameConstraints)
+	if constrained && t.Cluster.API != nil && !t.Cluster.Synced() {
+		return fmt.Errorf("CA %s has name constraints, and the Nodes cannot be read to try them on", ca.ID)
+	}
+	for names := range t.nodeNames() {
+		// With no constraints, one name is as good as another.
+		if err := errors.Join(t.Sign(k, ca, key, names), ctx.Err()); err != nil || !constrained {
+			return err
+		}
+	}
+	return nil
+}
+
+func hasNameConstraints(cert *x509.Certificate) bool {
+	return len(cert.PermittedDNSDomains)+len(cert.ExcludedDNSDomains)+len(cert.PermittedIPRanges)+len(cert.ExcludedIPRanges) > 0
+}
+
+// Sign signs one trial certificate, for the server's name and these of nodes, and verifies it with the chain that a kubelet would serve.
+func (t *Trials) Sign(k *keyset.Keyset, ca *keyset.CA, key crypto.Signer, nodes policy.Names) error {
+	_, request, err := issuance.NewOwnRequest()
+	if err != nil {
+		return err
+	}
+	now := t.Now()
+	grant := t.Policy.GrantTrial(request, nodes, t.Cluster.Facts(k.Orders, now))
+	leaf, err := authority.NewIssuer(ca.Chain, key).Sign(grant, now)
+	if err == nil {
+		roots := k.Bundle()
+		// OpenSSL goes on up to the last issuer that it trusts. It is too late to hold that against the CA that signs.
+		if ca.State != keyset.Active {
+			roots = ca.Chain[len(ca.Chain)-1:]
+		}
+		err = pkiutil.Verify(append([]*x509.Certificate{leaf}, k.LeafChain(ca, now)...), roots, grant.Purpose().ExtKeyUsage, now)
+	}
+	if err != nil {
+		return fmt.Errorf("CA %s cannot sign a trial certificate: %w", ca.ID, err)
+	}
+	return nil
+}

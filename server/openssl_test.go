@@ -1,0 +1,53 @@
+//go:build e2e
+
+package server_test
+
+import (
+	"crypto/x509"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
+	"github.com/kubeletca/kubelet-ca/pkiutil"
+	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
+)
+
+func withOpenSSL(flags ...string) peerCheck {
+	return func(t *testing.T, address, name string, root *x509.Certificate) error {
+		file := testpki.Write(t, filepath.Join(t.TempDir(), "ca.crt"), pkiutil.EncodeCertificates(root))
+		output, _ := exec.CommandContext(t.Context(), "openssl", append([]string{
+			"s_client", "-connect", address, "-alpn", "h2", "-brief", "-verify_hostname", name, "-CAfile", file, "-no-CApath", "-no-CAstore",
+		}, flags...)...).CombinedOutput() // its exit code is about the connection's end, and not the chain
+		if err := expect.Contains(string(output), "Verification: OK"); err != nil {
+			return fmt.Errorf("trusting %s: %w", root.Subject, err)
+		}
+		return nil
+	}
+}
+
+func TestOpenSSLAfterAHundredRotations(t *testing.T) { rotateAHundredTimes(t, withOpenSSL()) }
+
+// Each CA is cross-signed by all before it, since none is retired. OpenSSL tries only one way through them.
+func TestOpenSSLWithCAsThatOverlap(t *testing.T) {
+	c := newCluster(t).start()
+	for range 3 {
+		c.stage(c.withKey(testpki.CA("kubernetes")))
+		c.promote(&pb.PromoteCARequest{})
+	}
+	for _, ca := range c.bundle() {
+		c.wantVerified(withOpenSSL(), ca)
+	}
+}
+
+func TestOpenSSLNeedsPartialChainsForAnIntermediate(t *testing.T) {
+	c, root := newCluster(t).start(), testpki.CA("corporate root")
+	issuing := root.SubCA("kubelets")
+	c.stage(c.withKey(issuing, root))
+	c.finishRotation()
+	c.wantVerified(withOpenSSL(), c.CA.Cert)
+	c.wantVerified(withOpenSSL("-partial_chain"), issuing.Cert)
+	expect.Error(t, withOpenSSL()(t, c.Server.Address, "server.kubelet-ca.internal", issuing.Cert), "unable to get issuer certificate")
+}

@@ -21,9 +21,15 @@ func TestDeploy(t *testing.T) {
 		h.Run(append([]string{"helm", "lint", "--strict", "--set", "metricsServer.enabled=true"}, chart...)...)
 		for value, want := range map[string]string{
 			"clusterName=": "clusterName", "nodeRoles={node}": "nodeRoles", "nodeRole=x": "nodeRole", "config.lifetme=1h": "lifetme",
-			"metricsServer.extraArgs={--kubelet-insecure-tls}": "extraArgs",
+			"metricsServer.extraArgs={--kubelet-insecure-tls}": "extraArgs", "ca.source=kms": "need each other", "ca.source=made": "source", "ca.kmsKey=alias/x": "kmsKey",
 		} {
 			h.Must(h.Try(append([]string{"helm", "template", "--set", value}, chart...)...).Fails(want))
+		}
+
+		for value, mounted := range map[string]bool{"ca.source=files": true, "ca.source=generate": false, "hostPaths.caKey=": false} {
+			if rendered := h.Run(append([]string{"helm", "template", "--set", value}, chart...)...); strings.Contains(rendered, "ca.key") != mounted {
+				t.Errorf("with %s, want the cluster's key mounted: %t\n%s", value, mounted, rendered)
+			}
 		}
 
 		h.Run("promtool", "test", "rules", "monitoring/alerts_test.yaml")

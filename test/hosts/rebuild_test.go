@@ -47,7 +47,8 @@ func TestRebuild(t *testing.T) {
 		c.readBundleOnNewHost(c.first)
 		c.first.Until("kubelet-ca nodes reissue --all --restart-kubelets --dry-run", "Agents: 1.")
 		c.rotate("rotation.md", "reissue", "--agents-ready")
-		c.first.Sh(strings.Replace(c.Manual(guide, "upgrade"), " --wait", " --wait --set hostPaths.caKey=", 1))
+		c.first.Sh("kubectl taint nodes " + c.first.Name + " node-role.kubernetes.io/control-plane-")
+		c.first.Sh(strings.Replace(c.Manual(guide, "metrics-server"), " --wait", " --wait --set hostPaths.caKey=", 1))
 
 		c.Step("a second control-plane host joins with the agent, and its kube-apiserver needs no restart")
 		second := c.launch(vpc.ControlPlane)
@@ -58,10 +59,11 @@ func TestRebuild(t *testing.T) {
 		second.Until(`pid=$(pidof kubelet-ca-server) && test -e /proc/$pid/root` + clusterCA + ` -a ! -e /proc/$pid/root/etc/kubernetes/pki/ca.key`)
 		second.Until("kubelet-ca-agent status")
 		wantQuietBoot(second)
-		c.first.Sh("kubectl taint nodes " + c.first.Name + " node-role.kubernetes.io/control-plane-")
-		follow(c.first, guide, "metrics-server")
 		c.awaitVerified()
-		c.awaitDoctor("kube-apiserver", "kubeadm-upgrade")
+		// The first host's started before the retirement.
+		if said := c.first.Sh("kubelet-ca doctor"); !strings.Contains(said, "kube-apiserver-"+c.first.Name) || strings.Contains(said, "kube-apiserver-"+second.Name) {
+			c.T.Errorf("doctor should warn of the first host's kube-apiserver alone:\n%s", said)
+		}
 	})
 }
 

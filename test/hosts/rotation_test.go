@@ -4,6 +4,7 @@ package hosts
 
 import (
 	"crypto/x509"
+	"crypto/x509/pkix"
 	"encoding/json"
 	"net"
 	"strings"
@@ -18,8 +19,8 @@ const runbook = "runbooks.md"
 
 // rotate runs a block of the manual that rotates with a reissue, and meanwhile renews by hand where there is no agent.
 func (c *cluster) rotate(page, block, flags string) (said string) {
-	const active = `kubelet-ca ca status | grep '^\*'`
-	old := c.first.Until(active)
+	const active = `kubelet-ca ca status | awk '$1 == "*" {print $2}'`
+	old := strings.TrimSpace(c.first.Until(active))
 	rotated := make(chan error, 1)
 	command := strings.Replace(strings.TrimSpace(c.Manual(page, block)), "30m", "5s", 1) + " --poll 1s " + flags
 	go func() {
@@ -27,7 +28,7 @@ func (c *cluster) rotate(page, block, flags string) (said string) {
 		said = result.Output()
 		rotated <- result.Err()
 	}()
-	c.first.Until("now=$(" + active + `) && [[ $now != *` + strings.Fields(old)[1] + "* ]]")
+	c.first.Until("now=$(" + active + `) && [ "$now" != ` + old + " ]")
 	c.first.Until("kubelet-ca doctor || true", "PASS     replicas")
 	for _, node := range c.nodes {
 		if !hasAgent(node) {
@@ -69,6 +70,8 @@ func (c *cluster) stealActiveKey() thief {
 // forge leaves a certificate for a host and for the server's name in /tmp/forged.pem there, with its chain and key.
 func (t thief) forge(m *vpc.Machine) {
 	leaf := t.ca.Leaf(func(c *x509.Certificate) {
+		// A kubelet replaces a certificate that lacks its own subject.
+		c.Subject = pkix.Name{CommonName: policy.NodePrefix + m.Name, Organization: []string{policy.NodeGroup}}
 		c.DNSNames, c.IPAddresses = []string{m.Name, policy.ServerName}, []net.IP{net.ParseIP(m.IP)}
 	})
 	m.Put("/tmp/forged.pem", string(leaf.CertPEM())+t.cross+string(leaf.KeyPEM()))
@@ -76,7 +79,14 @@ func (t thief) forge(m *vpc.Machine) {
 
 func serveForgery(m *vpc.Machine) {
 	m.Sh("ln -sf /tmp/forged.pem /var/lib/kubelet/pki/kubelet-server-current.pem && systemctl restart kubelet")
-	m.Until(`[ "$(openssl x509 -noout -serial -in /tmp/forged.pem)" = "` + strings.TrimSpace(servedSerial(m)) + `" ]`)
+	wantForgeryServed(m)
+}
+
+func wantForgeryServed(m *vpc.Machine) {
+	m.T.Helper()
+	if servedSerial(m) != m.Sh("openssl x509 -noout -serial -in /tmp/forged.pem") {
+		m.T.Fatalf("the kubelet on %s does not serve the forgery", m.Name)
+	}
 }
 
 // falseServer is a script in which an agent, with a copy of its state, dials a server that has the forgery.
@@ -97,6 +107,7 @@ func (c *cluster) recoverFromLeak(second *vpc.Machine) {
 	thief.forge(worker)
 	serveForgery(second)
 	c.awaitLogsAndExec()
+	wantForgeryServed(second)
 	if said := worker.Sh(falseServer); strings.Contains(said, distrusted) || !strings.Contains(said, "no certificate") {
 		c.T.Errorf("the agent should not be able to tell the false server yet:\n%s", said)
 	}

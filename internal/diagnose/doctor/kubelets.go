@@ -92,7 +92,7 @@ func (e *exam) checkCAExpiry(_ context.Context, c *check) error {
 		if r.Verdict != probe.OK {
 			continue
 		}
-		if issuers := fmt.Sprint(r.chain[0].Issuer, r.chain[0].AuthorityKeyId, len(r.chain)); !seen[issuers] {
+		if issuers := fmt.Sprintf("%s %x %d", r.chain[0].Issuer, r.chain[0].AuthorityKeyId, len(r.chain)); !seen[issuers] {
 			seen[issuers] = true
 			if first := firstToExpire(r.chain, e.trust.roots, e.now); first != nil && byExpiry(first, soonest) < 0 {
 				soonest = first

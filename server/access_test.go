@@ -177,16 +177,9 @@ func TestANodeIsNeverAnAdmin(t *testing.T) {
 }
 
 func TestEveryAdminMethodIsGuarded(t *testing.T) {
-	c, service := newRBACCluster(t), pb.AdminService_ServiceDesc
-	var methods []string
-	for _, method := range service.Methods {
-		methods = append(methods, method.MethodName)
-	}
-	for _, stream := range service.Streams {
-		methods = append(methods, stream.StreamName) // on the wire, a unary call is a stream of one
-	}
-	for _, method := range methods {
-		name, forReader := "/"+service.ServiceName+"/"+method, refusal.NotAdmin
+	c := newRBACCluster(t)
+	for _, name := range testbed.AdminMethods() {
+		forReader := refusal.NotAdmin
 		if name == pb.AdminService_GetStatus_FullMethodName {
 			forReader = ""
 		}

@@ -193,5 +193,17 @@ func (b *Bed) Admin() pb.AdminServiceClient {
 	return pb.NewAdminServiceClient(conn)
 }
 
+// AdminMethods returns the full name of every method of AdminService. A stream can be called as if it were unary.
+func AdminMethods() (names []string) {
+	service := pb.AdminService_ServiceDesc
+	for _, method := range service.Methods {
+		names = append(names, "/"+service.ServiceName+"/"+method.MethodName)
+	}
+	for _, stream := range service.Streams {
+		names = append(names, "/"+service.ServiceName+"/"+stream.StreamName)
+	}
+	return names
+}
+
 // Audit returns the audit log.
 func (b *Bed) Audit() string { return string(testpki.Must(os.ReadFile(b.Config.AuditFile()))) }

@@ -87,3 +87,11 @@ func TestARotationThatWasRolledBackIsNotFinished(t *testing.T) {
 	_, _, err := c.rotate(rotate.Rotation{}, nil)
 	expect.Error(t, err, "was rolled back")
 }
+
+func TestARotationToACAWithNoKeyTrustsNothing(t *testing.T) {
+	c := newCluster(t).start().rotated()
+	c.retire(&pb.RetireCARequest{})
+	_, _, err := c.rotate(rotate.Rotation{}, importing(c.CA.CertPEM(), ""))
+	expect.Error(t, err, "has no key for that certificate")
+	expect.Equal(t, len(c.bundle()), 1)
+}

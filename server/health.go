@@ -12,7 +12,6 @@ import (
 	grpchealth "google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
-	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/provider"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/health"
@@ -68,13 +67,13 @@ func (s *Server) activeKey() (*keyset.Snapshot, crypto.Signer, error) {
 	return keys, key, err
 }
 
-// trySigner leaves out the nodes' names, since one node that the CA may not sign for must not stop the rest.
+// trySigner leaves out the names of nodes and add-ons, since one that the CA may not sign for must not stop the rest.
 func (s *Server) trySigner(context.Context) error {
 	keys, key, err := s.activeKey()
 	if err != nil {
 		return err
 	}
-	return s.trials.Sign(keys.Keyset, keys.Active(), key, policy.Names{})
+	return s.trials.TryServerName(keys.Keyset, key)
 }
 
 func (s *Server) tryCluster(ctx context.Context) error {

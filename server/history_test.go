@@ -129,8 +129,11 @@ func TestRetiringACAThatNewNodesNeedWaitsForTheOperatorsWord(t *testing.T) {
 	c.UseCA(testpki.CA("kubernetes", testpki.PathLimit(0)))
 	c.start().stage(&pb.StageCARequest{})
 	c.promote(&pb.PromoteCARequest{VerifiersReady: true})
-	wantBlockers(t, c.retire(&pb.RetireCARequest{VerifiersReady: true, Options: dryRun()}), map[string]string{"agents": "could no longer verify the server"})
-	expect.OK(t, expect.Contains(fmt.Sprint(c.retire(&pb.RetireCARequest{AgentsReady: true}).GetNotes()), "no longer need "+c.Config.CAKey))
+	wantBlockers(t, c.retire(&pb.RetireCARequest{VerifiersReady: true, AgentsReady: new(false), Options: dryRun()}), map[string]string{"agents": "could no longer verify the server"})
+	// An older client has only the one word.
+	wantBlockers(t, c.retire(&pb.RetireCARequest{Options: dryRun()}), map[string]string{"agents": "could no longer verify the server"})
+	wantBlockers(t, c.retire(&pb.RetireCARequest{VerifiersReady: true, Options: dryRun()}), nil)
+	expect.OK(t, expect.Contains(fmt.Sprint(c.retire(&pb.RetireCARequest{AgentsReady: new(true)}).GetNotes()), "no longer need "+c.Config.CAKey))
 	c.wantVerified(withGo, c.bundle()[0])
 }
 
@@ -150,7 +153,9 @@ func TestACrossCertificatesEndIsAnnounced(t *testing.T) {
 	w := startWithHTTP(t, c.Bed)
 	c.rpc = c.Admin()
 	c.MustIssue(c.Launch())
-	c.rotated().retire(&pb.RetireCARequest{})
+	expect.OK(t, expect.Contains(fmt.Sprint(c.stage(&pb.StageCARequest{}).GetNotes()), "stops working at"))
+	c.promote(&pb.PromoteCARequest{})
+	expect.OK(t, expect.Contains(fmt.Sprint(c.retire(&pb.RetireCARequest{}).GetNotes()), "stops working at"))
 	first := c.status().GetCas()[0].GetId()
 	w.await("/metrics", fmt.Sprintf(`kubelet_ca_cross_certificate_expiry_timestamp_seconds{id=%q,state="retired"} %v`, first, float64(c.CA.Cert.NotAfter.Unix())))
 	expect.OK(t, expect.Contains(fmt.Sprint(c.status().GetWarnings()), "trusts only CA "+first+" stops working"))

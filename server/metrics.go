@@ -16,7 +16,7 @@ func (s *Server) updateKeysetMetrics() {
 	for _, ca := range keys.Trusted() {
 		cas[[2]string{string(ca.ID), string(ca.State)}] = ca.NotAfter()
 	}
-	for id, end := range keys.CrossedUntil(s.env.Now()) {
+	for id, end := range keys.CrossedUntil(keys.Active(), s.env.Now()) {
 		crosses[[2]string{string(id), string(keys.Get(id).State)}] = end
 	}
 	s.caSeries.replace(m.CAExpiry, cas)

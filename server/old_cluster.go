@@ -23,6 +23,8 @@ import (
 const (
 	clusterCacheFile = "cluster-cache.json"
 	keysetCacheFile  = "keyset-cache.json"
+	// clusterPinFile names the cluster CA that the state belongs with. The keyset may never have held that CA, or may have forgotten it.
+	clusterPinFile = "cluster-ca.pin"
 	// oldClusterTimeout keeps an API that is down from delaying the server's start for long.
 	oldClusterTimeout = 3 * time.Second
 )
@@ -39,7 +41,7 @@ func (s *Server) setOldClusterAside(ctx context.Context) error {
 		return fmt.Errorf("setting another cluster's state aside: %w", err)
 	}
 	// The keysets go last. After a crash part-way they are still there to be recognised.
-	for _, pattern := range []string{"audit.jsonl*", clusterCacheFile, "keyset-replaced-*.json", "keyset.json", keysetCacheFile} {
+	for _, pattern := range []string{"audit.jsonl*", clusterCacheFile, "keyset-replaced-*.json", "keyset.json", keysetCacheFile, clusterPinFile} {
 		names, _ := fs.Glob(os.DirFS(s.config.StateDir), pattern) // the patterns are well formed
 		for _, name := range names {
 			if err := os.Rename(filepath.Join(s.config.StateDir, name), filepath.Join(aside, name)); err != nil {
@@ -48,7 +50,8 @@ func (s *Server) setOldClusterAside(ctx context.Context) error {
 		}
 	}
 	s.log.Warn("the state directory was another cluster's, so the server starts afresh; delete the old files when you no longer need them", "movedTo", aside)
-	return nil
+	_, err = s.stateIsOfOldCluster(ctx) // which now only notes the new cluster's CA
+	return err
 }
 
 // stopIfOldCluster asks until the Kubernetes API answers. The state is in use by now, so only a new start can move it.
@@ -68,15 +71,33 @@ func (s *Server) stopIfOldCluster(ctx context.Context) (stop error) {
 	return stop
 }
 
-// stateIsOfOldCluster reports whether the stored keyset does not hold this host's cluster CA, and the cluster shows
+// stateIsOfOldCluster reports whether the stored state has never known this host's cluster CA, and the cluster shows
 // that it is another: by a keyset of its own, or by its age. Anything less is the same cluster with a replaced CA, or
 // one rebuilt for the same nodes. Starting afresh there would forget which CAs are retired and which nodes are denied.
-func (s *Server) stateIsOfOldCluster(ctx context.Context) (bool, error) {
-	stored := s.storedKeyset()
+func (s *Server) stateIsOfOldCluster(ctx context.Context) (old bool, err error) {
 	configured, err := pkiutil.ReadCertificates(s.config.CACert)
-	if s.api == nil || stored == nil || err != nil || holds(stored, configured[0]) {
+	if err != nil {
 		return false, nil //nolint:nilerr // With nothing to compare, the state stands.
 	}
+	pinFile, pin := filepath.Join(s.config.StateDir, clusterPinFile), pkiutil.PinOf(configured[0]).String()+"\n"
+	if noted, _ := bounded.ReadFile(pinFile, bounded.Small); string(noted) == pin {
+		return false, nil
+	}
+	if stored := s.storedKeyset(); stored != nil && !holds(stored, configured[0]) {
+		if s.api == nil {
+			return false, nil
+		}
+		if old, err = s.clusterIsAnother(ctx, stored, configured[0]); old || err != nil {
+			return old, err
+		}
+	}
+	if err := bounded.Do(pinFile, func() error { return pkiutil.WriteFile(pinFile, []byte(pin), 0o600) }); err != nil {
+		s.log.Warn("cannot note which cluster the state directory is for", "error", err)
+	}
+	return false, nil
+}
+
+func (s *Server) clusterIsAnother(ctx context.Context, stored *keyset.Keyset, clusterCA *x509.Certificate) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, oldClusterTimeout)
 	defer cancel()
 
@@ -92,7 +113,7 @@ func (s *Server) stateIsOfOldCluster(ctx context.Context) (bool, error) {
 			return false, err
 		case slices.ContainsFunc(stored.CAs, func(ca *keyset.CA) bool { return holds(current, ca.Cert()) }):
 			return false, nil
-		case holds(current, configured[0]):
+		case holds(current, clusterCA):
 			return true, nil
 		}
 	}
@@ -102,7 +123,7 @@ func (s *Server) stateIsOfOldCluster(ctx context.Context) (bool, error) {
 		return false, err
 	}
 	created := system.CreationTimestamp.Time
-	return created.After(stored.BundleChangedAt) && !configured[0].NotBefore.After(created), nil
+	return created.After(stored.BundleChangedAt) && !clusterCA.NotBefore.After(created), nil
 }
 
 func holds(k *keyset.Keyset, ca *x509.Certificate) bool {

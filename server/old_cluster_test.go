@@ -165,3 +165,17 @@ func TestAServerThatLearnsLateOfAnotherClusterStops(t *testing.T) {
 	l.start()
 	expect.Equal(t, len(l.setAside()), 1)
 }
+
+// The keyset no longer has the cluster CA, and starting afresh would make that CA the active one again.
+func TestAClusterRebuiltWithACAThatWasForgottenKeepsItsState(t *testing.T) {
+	c := newCluster(t).start().rotated()
+	c.retire(&pb.RetireCARequest{})
+	c.forget(&pb.ForgetCAsRequest{All: true, Options: forced()})
+	expect.OK(t, c.api.Tracker().Add(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "kube-system", CreationTimestamp: metav1.NewTime(time.Now().Add(time.Minute))}}))
+	c.rpc = c.Start().Admin()
+	expect.Equal(t, c.bundle()[0].Equal(c.CA.Cert), false)
+
+	c.UseCA(testpki.CA("kubernetes"))
+	c.rpc = c.Start().Admin()
+	expect.Equal(t, c.bundle()[0].Equal(c.CA.Cert), true)
+}

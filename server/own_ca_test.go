@@ -186,10 +186,10 @@ func TestACorporateCASignsARequest(t *testing.T) {
 		wantRefusal(t, err, refusal.StepNotPossible, "is pending")
 		expect.Equal(t, strings.Contains(c.status().String()+c.Audit()+c.Log.String(), "PRIVATE"), false)
 
-		// It waits through a restart, and through another CA's staging.
+		// It waits through a restart, and the corporate CA's own certificate does not pass for the answer.
 		c.rpc = c.Start().Admin()
-		expect.OK(t, expect.Contains(fmt.Sprint(c.stage(importing(testpki.CA("other").CertPEM(), "")).GetNotes()), "goes on waiting", "has no key"))
-		testpki.Must(c.rpc.RetireCA(t.Context(), &pb.RetireCARequest{}))
+		_, err = c.rpc.StageCA(t.Context(), importing(corporate.CertPEM(), ""))
+		wantRefusal(t, err, refusal.GateClosed, "request")
 		expect.Equal(t, c.status().GetPendingRequest().GetCsr(), csr.Raw)
 
 		c.stage(importing(slices.Concat(corporate.CertPEM(), sign(corporate, csr)), ""))
@@ -197,6 +197,10 @@ func TestACorporateCASignsARequest(t *testing.T) {
 		expect.OK(t, verifies(c.enrol(c.CA.Cert).Chain, []*x509.Certificate{corporate.Cert}))
 		expect.Equal(t, c.backup().FormatVersion, 1)
 		expect.Equal(t, slices.ContainsFunc(c.bundle(), corporate.Cert.Equal), false)
+
+		// The same request is signed again, as a renewal.
+		c.stage(importing(sign(corporate, csr), ""))
+		c.promote(&pb.PromoteCARequest{})
 	}
 }
 

@@ -104,3 +104,37 @@ func longNames(prefix string, count int) (nodes []string) {
 	}
 	return nodes
 }
+
+func TestARestoreLeavesTheCAsAsTheyAreNow(t *testing.T) {
+	c := newCluster(t).start().rotated()
+	old := c.backup()
+	// Both leave and come back, the first with its key elsewhere, while the clock is ahead.
+	c.Advance(time.Hour)
+	second := c.status().GetCas()[1]
+	c.retire(&pb.RetireCARequest{})
+	c.stage(c.withKey(c.CA))
+	c.finishRotation()
+	_, secondKey := testpki.Pair{Cert: old.CAs[1].Cert(), Key: testpki.Must(pkiutil.ParsePrivateKey([]byte(old.CAs[1].Key.Generated)))}.Files(t)
+	c.stage(importing(pkiutil.EncodeCertificates(old.CAs[1].Cert()), secondKey))
+	c.promote(&pb.PromoteCARequest{CaId: second.GetId()})
+	c.Advance(-time.Hour)
+
+	now := c.backup()
+	testpki.Must(c.restore(old, nil))
+	restored := c.backup()
+	for i, ca := range restored.CAs {
+		expect.Equal(t, fmt.Sprint(ca.ID, ca.Key), fmt.Sprint(now.CAs[i].ID, now.CAs[i].Key))
+	}
+	expect.Equal(t, restored.BundleChangedAt.After(now.BundleChangedAt), true)
+}
+
+func TestARestoreSaysWhoIsDeniedAgainAndAddsNoMoreThanFit(t *testing.T) {
+	c := newCluster(t).start()
+	c.deny(manyNodes(1000)...)
+	old := c.backup()
+	c.allow(0, "n7")
+	c.deny("another")
+	plan := testpki.Must(c.restore(old, dryRun()))
+	wantBlockers(t, plan, map[string]string{"size": "denials are limited"})
+	expect.OK(t, expect.Contains(fmt.Sprint(plan.GetNotes()), "denies n7, which will be denied again"))
+}

@@ -36,6 +36,8 @@ func TestOnlyASoundCAIsStaged(t *testing.T) {
 		"not positive":           {Lifetime: durationpb.New(-time.Hour)},
 		"is unknown":             {Source: &pb.StageCARequest_Generate{Generate: 99}},
 		"the certificate file":   importing([]byte("garbage"), ""),
+		"ARN is empty":           fromKMS(""),
+		"but not both":           {Source: &pb.StageCARequest_Imported{Imported: &pb.ImportedCA{Certificates: ca.CertPEM(), KeyFile: "/ca.key", KmsKeyArn: "arn"}}},
 		"is not a CA":            importing(ca.Leaf().CertPEM(), ""),
 		"is not absolute":        importing(ca.CertPEM(), "ca.key"),
 		"on the server's host":   importing(ca.CertPEM(), c.Config.CAKey+".absent"),

@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/asn1"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -14,6 +15,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
@@ -69,7 +71,7 @@ func TestTheTrialUsesEveryNodesNamesButNoneThatIsReserved(t *testing.T) {
 		}
 		expect.OK(t, c.api.Tracker().Add(node))
 	}
-	for i := range 1100 {
+	for i := range 4000 {
 		addNode(fmt.Sprint("n", i), fmt.Sprintf("n%d.compute.internal", i))
 	}
 	addNode("liar", "kubernetes", "*.example", "Not A Name", "10.96.0.1", "127.0.0.1")
@@ -83,9 +85,15 @@ func TestTheTrialUsesEveryNodesNamesButNoneThatIsReserved(t *testing.T) {
 	expect.Eventually(t, func() error {
 		return expect.True(len(try("internal", "dc.example")) == 0, "a CA that permits every real name to pass")
 	})
-	for range 5 { // the Nodes come in no order, so the name falls in either batch
+	for range 5 { // the Nodes come in no order, so the name falls in any batch
 		expect.OK(t, expect.Contains(try("internal")["trial"], "rack.dc.example"))
 	}
+
+	// A cross certificate excludes the API server's names, and all below them.
+	addNode("odd", "odd.kubernetes")
+	expect.Eventually(t, func() error {
+		return expect.Contains(blockers(c.stage(&pb.StageCARequest{Options: dryRun()}))["trial"], `trusts "CN=kubernetes" rejects`, "odd.kubernetes")
+	})
 }
 
 func TestNameConstraintsAreNotPassedUnseen(t *testing.T) {
@@ -153,4 +161,15 @@ func TestATrialLeavesNoCertificateBehind(t *testing.T) {
 	c.promote(&pb.PromoteCARequest{Options: dryRun()})
 	expect.Equal(t, strings.Count(c.Audit(), `"event":"issued"`), before)
 	expect.Equal(t, strings.Contains(c.Log.String(), "BEGIN"), false)
+}
+
+func TestAnAddonThatTheCAMayNotSignForDoesNotStopTheServer(t *testing.T) {
+	c := newCluster(t)
+	c.UseCA(testpki.CA("kubernetes", func(ca *x509.Certificate) { ca.ExcludedDNSDomains = []string{"svc"} }))
+	c.Config.Addons = []serverconfig.Addon{{Service: policy.ObjectName{Namespace: "kube-system", Name: "addon"}, Secret: "addon"}}
+	c.start()
+	expect.Eventually(t, func() error {
+		report := c.ownReport()
+		return errors.Join(expect.True(report.GetCanIssue(), "it to issue"), expect.Contains(fmt.Sprint(report.GetProblems()), "addon.kube-system.svc"))
+	})
 }

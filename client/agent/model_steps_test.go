@@ -106,7 +106,7 @@ func (w *world) promoteOne(state pb.CAState) {
 		return
 	}
 	if w.try(func(verifiers, agents bool) (*pb.Plan, error) {
-		response, err := w.admin.PromoteCA(w.t.Context(), &pb.PromoteCARequest{CaId: id, VerifiersReady: verifiers, AgentsReady: agents})
+		response, err := w.admin.PromoteCA(w.t.Context(), &pb.PromoteCARequest{CaId: id, VerifiersReady: verifiers, AgentsReady: &agents})
 		return response.GetPlan(), err
 	}) {
 		w.promotions++
@@ -125,7 +125,7 @@ func (w *world) retire() {
 	}
 	drop := w.random.IntN(6) == 0
 	w.try(func(verifiers, agents bool) (*pb.Plan, error) {
-		response, err := w.admin.RetireCA(w.t.Context(), &pb.RetireCARequest{CaId: id, DropCrossCertificates: drop, VerifiersReady: verifiers, AgentsReady: agents})
+		response, err := w.admin.RetireCA(w.t.Context(), &pb.RetireCARequest{CaId: id, DropCrossCertificates: drop, VerifiersReady: verifiers, AgentsReady: &agents})
 		return response.GetPlan(), err
 	})
 }

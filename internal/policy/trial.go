@@ -9,14 +9,20 @@ import (
 // trialLifetime is the least that is still valid once both dates are rounded to seconds.
 const trialLifetime = 2 * time.Second
 
-// GrantTrial is a certificate that only shows whether a CA can sign for the server, the add-ons and these names of
-// nodes. Its subject is no node's. It leaves out what no node would be given, so that a kubelet cannot make it fail that way.
-func (p *Policy) GrantTrial(r Request, nodes Names, facts *Facts) Grant {
-	names := Names{DNS: []string{ServerName}}
+// GrantTrial is a certificate that only shows whether a CA can sign for the server's name. Its subject is no node's.
+func GrantTrial(r Request) Grant {
+	return Grant{csr: r.csr, purpose: serving, commonName: "kubelet-ca trial", names: Names{DNS: []string{ServerName}}, lifetime: trialLifetime}
+}
+
+// GrantFullTrial is GrantTrial with the add-ons' names, and these of nodes. It leaves
+// out what no node would be given, so that a kubelet cannot make it fail that way.
+func (p *Policy) GrantFullTrial(r Request, nodes Names, facts *Facts) Grant {
+	grant := GrantTrial(r)
+	names := &grant.names
 	for _, addon := range p.Addons {
 		names.DNS = append(names.DNS, AddonNames(addon).DNS...)
 	}
 	names.DNS = append(names.DNS, slices.DeleteFunc(unique(slices.Clone(nodes.DNS)), func(name string) bool { return p.reservedName(name) != "" })...)
 	names.IPs = slices.DeleteFunc(unique(slices.Clone(nodes.IPs)), func(addr netip.Addr) bool { return addr.Zone() != "" || p.reservedAddress(addr, facts) != "" })
-	return Grant{csr: r.csr, purpose: serving, commonName: "kubelet-ca trial", names: names, lifetime: trialLifetime}
+	return grant
 }

@@ -14,7 +14,7 @@ import (
 func TestATrialCertificateIsBriefAndNoNodes(t *testing.T) {
 	p := &policy.Policy{Lifetime: time.Hour, Addons: []policy.ObjectName{{Namespace: "ns", Name: "addon"}}}
 	request := testpki.Must(policy.ParseRequest(testpki.Must(policy.NewCSR(testpki.Key(), "", policy.Names{}))))
-	grant := p.GrantTrial(request, policy.Names{
+	grant := p.GrantFullTrial(request, policy.Names{
 		DNS: []string{"a", "a", "kubernetes", "x@y"}, IPs: []netip.Addr{netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("127.0.0.1")},
 	}, &policy.Facts{})
 	expect.Equal(t, grant.Names().Strings(), []string{policy.ServerName, "addon.ns.svc", "a", "10.0.0.1"})

@@ -26,7 +26,6 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
-	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/test/lab"
 )
 

@@ -51,7 +51,7 @@ func caPromote() *cobra.Command {
 	ready := addAttestations(cmd)
 	const next = "once the kubelets have renewed, kubelet-ca ca retire"
 	return changing(cmd, true, next, func(ctx context.Context, admin pb.AdminServiceClient, args []string, options *pb.ChangeOptions) (*planReport, error) {
-		response, err := admin.PromoteCA(ctx, &pb.PromoteCARequest{Options: options, CaId: strings.Join(args, ""), VerifiersReady: ready.verifiers, AgentsReady: ready.agents})
+		response, err := admin.PromoteCA(ctx, &pb.PromoteCARequest{Options: options, CaId: strings.Join(args, ""), VerifiersReady: ready.verifiers, AgentsReady: &ready.agents})
 		return reportOf(response.GetPlan()), err
 	})
 }
@@ -65,7 +65,7 @@ func caRetire() *cobra.Command {
 	ready, drop := addAttestations(cmd), addDropCross(cmd)
 	return changing(cmd, true, "", func(ctx context.Context, admin pb.AdminServiceClient, args []string, options *pb.ChangeOptions) (*planReport, error) {
 		response, err := admin.RetireCA(ctx, &pb.RetireCARequest{
-			Options: options, CaId: strings.Join(args, ""), VerifiersReady: ready.verifiers, AgentsReady: ready.agents, DropCrossCertificates: *drop,
+			Options: options, CaId: strings.Join(args, ""), VerifiersReady: ready.verifiers, AgentsReady: &ready.agents, DropCrossCertificates: *drop,
 		})
 		return reportOf(response.GetPlan()), err
 	})

@@ -122,17 +122,11 @@ func (r *Rotation) step(ctx context.Context, current *pb.GetStatusResponse) (*pb
 	switch {
 	case staged != nil:
 		return r.gated(options, func() (*pb.Plan, error) {
-			response, err := r.Admin.PromoteCA(ctx, &pb.PromoteCARequest{Options: options, CaId: staged.GetId(), VerifiersReady: r.VerifiersReady, AgentsReady: r.AgentsReady})
+			response, err := r.Admin.PromoteCA(ctx, &pb.PromoteCARequest{Options: options, CaId: staged.GetId(), VerifiersReady: r.VerifiersReady, AgentsReady: &r.AgentsReady})
 			return response.GetPlan(), err
 		})
 	case previous == nil:
-		request, err := r.StageRequest(options)
-		if err != nil {
-			return nil, err
-		}
-		response, err := r.Admin.StageCA(ctx, request)
-		r.target = response.GetPlan().GetCaId()
-		return response.GetPlan(), err
+		return r.stage(ctx, options)
 	}
 	order := current.GetReissue()
 	switch ordered := order != nil && len(order.GetNodes()) == 0 && order.GetStartedAt().AsTime().After(active.GetStateChangedAt().AsTime()); {
@@ -143,10 +137,30 @@ func (r *Rotation) step(ctx context.Context, current *pb.GetStatusResponse) (*pb
 	}
 	return r.gated(options, func() (*pb.Plan, error) {
 		response, err := r.Admin.RetireCA(ctx, &pb.RetireCARequest{
-			Options: options, CaId: previous.GetId(), VerifiersReady: r.VerifiersReady, AgentsReady: r.AgentsReady, DropCrossCertificates: r.DropCross,
+			Options: options, CaId: previous.GetId(), VerifiersReady: r.VerifiersReady, AgentsReady: &r.AgentsReady, DropCrossCertificates: r.DropCross,
 		})
 		return response.GetPlan(), err
 	})
+}
+
+// stage tries an imported CA first, since one with no key would be trusted, and then could not be promoted.
+func (r *Rotation) stage(ctx context.Context, options *pb.ChangeOptions) (*pb.Plan, error) {
+	request, err := r.StageRequest(options)
+	if err != nil {
+		return nil, err
+	}
+	if request.GetImported() != nil {
+		trial, err := r.Admin.StageCA(ctx, &pb.StageCARequest{Options: &pb.ChangeOptions{DryRun: true}, Source: request.GetSource()})
+		if err != nil {
+			return nil, err
+		}
+		if trial.GetPlan().GetKeyless() {
+			return nil, errors.New("nothing was changed, since the server has no key for that certificate; give --key or --kms-key")
+		}
+	}
+	response, err := r.Admin.StageCA(ctx, request)
+	r.target = response.GetPlan().GetCaId()
+	return response.GetPlan(), err
 }
 
 func (r *Rotation) reissue(ctx context.Context, options *pb.ChangeOptions) (*pb.Plan, error) {

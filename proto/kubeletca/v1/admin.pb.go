@@ -265,7 +265,9 @@ type Plan struct {
 	// The keyset's revision afterwards.
 	Revision uint64 `protobuf:"varint,6,opt,name=revision,proto3" json:"revision,omitempty"`
 	// Set when kubelets were probed.
-	Kubelets      *KubeletCount `protobuf:"bytes,7,opt,name=kubelets,proto3" json:"kubelets,omitempty"`
+	Kubelets *KubeletCount `protobuf:"bytes,7,opt,name=kubelets,proto3" json:"kubelets,omitempty"`
+	// Set when a CA is staged with no key, so that it could not be promoted.
+	Keyless       bool `protobuf:"varint,8,opt,name=keyless,proto3" json:"keyless,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -347,6 +349,13 @@ func (x *Plan) GetKubelets() *KubeletCount {
 		return x.Kubelets
 	}
 	return nil
+}
+
+func (x *Plan) GetKeyless() bool {
+	if x != nil {
+		return x.Keyless
+	}
+	return false
 }
 
 type Blocker struct {
@@ -1211,8 +1220,8 @@ type ImportedCA struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// PEM: the CA and, for an intermediate, perhaps its issuers.
 	Certificates []byte `protobuf:"bytes,1,opt,name=certificates,proto3" json:"certificates,omitempty"`
-	// An absolute path on every server's host. With neither this nor kms_key_arn, the
-	// key is the pending request's if it matches. Otherwise the CA is trusted, but never signs.
+	// An absolute path on every server's host. With neither this nor kms_key_arn, the key is
+	// that of the pending request or of a trusted CA, if one matches. Otherwise the CA is trusted, but never signs.
 	KeyFile   string `protobuf:"bytes,2,opt,name=key_file,json=keyFile,proto3" json:"key_file,omitempty"`
 	KmsKeyArn string `protobuf:"bytes,3,opt,name=kms_key_arn,json=kmsKeyArn,proto3" json:"kms_key_arn,omitempty"`
 	// Put an intermediate's issuers in the bundle too. Verifiers then accept all that those sign.
@@ -1331,7 +1340,8 @@ type PromoteCARequest struct {
 	// The operator attests that every verifier trusts the current bundle. Audited.
 	VerifiersReady bool `protobuf:"varint,3,opt,name=verifiers_ready,json=verifiersReady,proto3" json:"verifiers_ready,omitempty"`
 	// The operator attests that every agent, and all user data, trusts the current bundle. Audited.
-	AgentsReady   bool `protobuf:"varint,4,opt,name=agents_ready,json=agentsReady,proto3" json:"agents_ready,omitempty"`
+	// If it is unset, as it is by an older client, verifiers_ready stands for both.
+	AgentsReady   *bool `protobuf:"varint,4,opt,name=agents_ready,json=agentsReady,proto3,oneof" json:"agents_ready,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1388,8 +1398,8 @@ func (x *PromoteCARequest) GetVerifiersReady() bool {
 }
 
 func (x *PromoteCARequest) GetAgentsReady() bool {
-	if x != nil {
-		return x.AgentsReady
+	if x != nil && x.AgentsReady != nil {
+		return *x.AgentsReady
 	}
 	return false
 }
@@ -1446,9 +1456,10 @@ type RetireCARequest struct {
 	VerifiersReady bool   `protobuf:"varint,3,opt,name=verifiers_ready,json=verifiersReady,proto3" json:"verifiers_ready,omitempty"`
 	// Also stop sending the cross certificates that this CA signed.
 	DropCrossCertificates bool `protobuf:"varint,4,opt,name=drop_cross_certificates,json=dropCrossCertificates,proto3" json:"drop_cross_certificates,omitempty"`
-	AgentsReady           bool `protobuf:"varint,5,opt,name=agents_ready,json=agentsReady,proto3" json:"agents_ready,omitempty"`
-	unknownFields         protoimpl.UnknownFields
-	sizeCache             protoimpl.SizeCache
+	// As in PromoteCARequest.
+	AgentsReady   *bool `protobuf:"varint,5,opt,name=agents_ready,json=agentsReady,proto3,oneof" json:"agents_ready,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RetireCARequest) Reset() {
@@ -1510,8 +1521,8 @@ func (x *RetireCARequest) GetDropCrossCertificates() bool {
 }
 
 func (x *RetireCARequest) GetAgentsReady() bool {
-	if x != nil {
-		return x.AgentsReady
+	if x != nil && x.AgentsReady != nil {
+		return *x.AgentsReady
 	}
 	return false
 }
@@ -2693,7 +2704,7 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\rChangeOptions\x12\x17\n" +
 	"\adry_run\x18\x01 \x01(\bR\x06dryRun\x12\x14\n" +
 	"\x05force\x18\x02 \x01(\bR\x05force\x12+\n" +
-	"\x11expected_revision\x18\x03 \x01(\x04R\x10expectedRevision\"\xec\x01\n" +
+	"\x11expected_revision\x18\x03 \x01(\x04R\x10expectedRevision\"\x86\x02\n" +
 	"\x04Plan\x12\x18\n" +
 	"\asummary\x18\x01 \x01(\tR\asummary\x12\x13\n" +
 	"\x05ca_id\x18\x02 \x01(\tR\x04caId\x121\n" +
@@ -2701,7 +2712,8 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x05notes\x18\x04 \x03(\tR\x05notes\x12\x18\n" +
 	"\aapplied\x18\x05 \x01(\bR\aapplied\x12\x1a\n" +
 	"\brevision\x18\x06 \x01(\x04R\brevision\x126\n" +
-	"\bkubelets\x18\a \x01(\v2\x1a.kubeletca.v1.KubeletCountR\bkubelets\"\xb7\x01\n" +
+	"\bkubelets\x18\a \x01(\v2\x1a.kubeletca.v1.KubeletCountR\bkubelets\x12\x18\n" +
+	"\akeyless\x18\b \x01(\bR\akeyless\"\xb7\x01\n" +
 	"\aBlocker\x12-\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x19.kubeletca.v1.BlockerKindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
@@ -2781,20 +2793,22 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\vkms_key_arn\x18\x03 \x01(\tR\tkmsKeyArn\x12#\n" +
 	"\rtrust_issuers\x18\x04 \x01(\bR\ftrustIssuers\"9\n" +
 	"\x0fStageCAResponse\x12&\n" +
-	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xaa\x01\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xc0\x01\n" +
 	"\x10PromoteCARequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x13\n" +
 	"\x05ca_id\x18\x02 \x01(\tR\x04caId\x12'\n" +
-	"\x0fverifiers_ready\x18\x03 \x01(\bR\x0everifiersReady\x12!\n" +
-	"\fagents_ready\x18\x04 \x01(\bR\vagentsReady\";\n" +
+	"\x0fverifiers_ready\x18\x03 \x01(\bR\x0everifiersReady\x12&\n" +
+	"\fagents_ready\x18\x04 \x01(\bH\x00R\vagentsReady\x88\x01\x01B\x0f\n" +
+	"\r_agents_ready\";\n" +
 	"\x11PromoteCAResponse\x12&\n" +
-	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xe1\x01\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xf7\x01\n" +
 	"\x0fRetireCARequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x13\n" +
 	"\x05ca_id\x18\x02 \x01(\tR\x04caId\x12'\n" +
 	"\x0fverifiers_ready\x18\x03 \x01(\bR\x0everifiersReady\x126\n" +
-	"\x17drop_cross_certificates\x18\x04 \x01(\bR\x15dropCrossCertificates\x12!\n" +
-	"\fagents_ready\x18\x05 \x01(\bR\vagentsReady\":\n" +
+	"\x17drop_cross_certificates\x18\x04 \x01(\bR\x15dropCrossCertificates\x12&\n" +
+	"\fagents_ready\x18\x05 \x01(\bH\x00R\vagentsReady\x88\x01\x01B\x0f\n" +
+	"\r_agents_ready\":\n" +
 	"\x10RetireCAResponse\x12&\n" +
 	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xbe\x01\n" +
 	"\x10ForgetCAsRequest\x125\n" +
@@ -3057,6 +3071,8 @@ func file_kubeletca_v1_admin_proto_init() {
 		(*StageCARequest_Imported)(nil),
 		(*StageCARequest_KmsKeyArn)(nil),
 	}
+	file_kubeletca_v1_admin_proto_msgTypes[14].OneofWrappers = []any{}
+	file_kubeletca_v1_admin_proto_msgTypes[16].OneofWrappers = []any{}
 	file_kubeletca_v1_admin_proto_msgTypes[20].OneofWrappers = []any{
 		(*RequestCARequest_Generate)(nil),
 		(*RequestCARequest_KmsKeyArn)(nil),

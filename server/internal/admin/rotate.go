@@ -7,7 +7,6 @@ import (
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/audit"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
-	"github.com/kubeletca/kubelet-ca/server/internal/rotation"
 )
 
 // StageCA implements AdminService.
@@ -21,7 +20,7 @@ func (s *Service) StageCA(ctx context.Context, request *pb.StageCARequest) (*pb.
 
 // PromoteCA implements AdminService.
 func (s *Service) PromoteCA(ctx context.Context, request *pb.PromoteCARequest) (*pb.PromoteCAResponse, error) {
-	entry := attested("promote", request)
+	entry := audit.Change{Action: "promote", VerifiersReady: request.GetVerifiersReady(), AgentsReady: request.GetAgentsReady()}
 	plan, err := s.change(ctx, entry, request.GetOptions(), func(base *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
 		return s.Rotation.Promote(ctx, request, base, next, plan)
 	})
@@ -30,7 +29,7 @@ func (s *Service) PromoteCA(ctx context.Context, request *pb.PromoteCARequest) (
 
 // RetireCA implements AdminService.
 func (s *Service) RetireCA(ctx context.Context, request *pb.RetireCARequest) (*pb.RetireCAResponse, error) {
-	entry := attested("retire", request)
+	entry := audit.Change{Action: "retire", VerifiersReady: request.GetVerifiersReady(), AgentsReady: request.GetAgentsReady()}
 	plan, err := s.change(ctx, entry, request.GetOptions(), func(base *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
 		return s.Rotation.Retire(ctx, request, base, next, plan)
 	})
@@ -39,14 +38,11 @@ func (s *Service) RetireCA(ctx context.Context, request *pb.RetireCARequest) (*p
 
 // ForgetCAs implements AdminService.
 func (s *Service) ForgetCAs(ctx context.Context, request *pb.ForgetCAsRequest) (*pb.ForgetCAsResponse, error) {
-	plan, err := s.change(ctx, attested("forget", request), request.GetOptions(), func(base *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
+	entry := audit.Change{Action: "forget", VerifiersReady: request.GetVerifiersReady(), AgentsReady: request.GetAgentsReady()}
+	plan, err := s.change(ctx, entry, request.GetOptions(), func(base *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
 		return s.Rotation.Forget(ctx, request, base, next, plan)
 	})
 	return &pb.ForgetCAsResponse{Plan: plan}, err
-}
-
-func attested(action string, word rotation.Attestation) audit.Change {
-	return audit.Change{Action: action, VerifiersReady: word.GetVerifiersReady(), AgentsReady: word.GetAgentsReady()}
 }
 
 // RequestCA implements AdminService.

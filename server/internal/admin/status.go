@@ -2,19 +2,17 @@ package admin
 
 import (
 	"context"
-	"fmt"
 	"strings"
-	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
-	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/plans"
+	"github.com/kubeletca/kubelet-ca/server/internal/rotation"
 )
 
 // GetStatus implements AdminService. It answers from the last good keyset if the store does not.
@@ -55,32 +53,8 @@ func (s *Service) GetStatus(ctx context.Context, _ *pb.GetStatusRequest) (*pb.Ge
 	if r := keys.Request; r != nil {
 		status.PendingRequest = &pb.PendingRequest{Csr: r.CSR, Key: r.Key.String(), CreatedAt: timestamppb.New(r.CreatedAt)}
 	}
-	status.Warnings = warnings(keys, s.Now())
+	status.Warnings = rotation.Warnings(keys.Keyset, s.Now())
 	return status, nil
-}
-
-const (
-	// crossWarning matches the shipped alert.
-	crossWarning = 90 * 24 * time.Hour
-	// roomWarning is how many rotations ahead the limit on CAs is announced.
-	roomWarning = 4
-)
-
-func warnings(keys *keyset.Snapshot, now time.Time) (all []string) {
-	warn := func(format string, args ...any) { all = append(all, plans.Text(fmt.Sprintf(format, args...))) }
-	crossedUntil := keys.CrossedUntil(now)
-	for _, ca := range keys.CAs {
-		if ca.State != keyset.Retired && len(ca.Chain) > 1 {
-			warn("the issuers of CA %s are in the bundle, so verifiers accept as a kubelet any server under %q; that ends when this CA is retired", ca.ID, ca.Chain[len(ca.Chain)-1].Subject)
-		}
-		if end, crossed := crossedUntil[ca.ID]; crossed && end.Sub(now) < crossWarning {
-			warn("a verifier or agent that trusts only CA %s stops working at %s, when a cross certificate expires; give them the current bundle, then retire and forget that CA", ca.ID, text.Time(end))
-		}
-	}
-	if len(keys.CAs) > keyset.MaxCAs-roomWarning {
-		warn("the keyset holds %d CAs, and no new one is staged beyond %d; %s", len(keys.CAs), keyset.MaxCAs, keys.HowToShrink())
-	}
-	return all
 }
 
 func describeCA(ca *keyset.CA) *pb.CA {

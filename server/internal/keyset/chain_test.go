@@ -108,7 +108,7 @@ func TestTheChainIsOneLineUnlessAnotherWayIsBetter(t *testing.T) {
 
 	brief := overlapping(none, testpki.Valid(-time.Hour, time.Hour))
 	expect.Equal(t, brief.chainOf(2, now), []string{"third by second", "second by first", "third by first", "first by first"})
-	expect.Equal(t, brief.open(t).Current().CrossedUntil(now)[brief.CAs[0].ID].After(now.Add(24*time.Hour)), true)
+	expect.Equal(t, brief.CrossedUntil(brief.CAs[2], now)[brief.CAs[0].ID].After(now.Add(24*time.Hour)), true)
 }
 
 // A verifier may hold a bundle from any spell that a CA has had, and not just from its last.

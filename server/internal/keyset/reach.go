@@ -72,10 +72,16 @@ func (k *Keyset) OrderLike(other *Keyset) {
 	slices.SortStableFunc(k.CAs, func(a, b *CA) int { return place(a) - place(b) })
 }
 
-// CrossedUntil returns each CA that is reached only through cross certificates, and when those stop working.
-func (s *Snapshot) CrossedUntil(now time.Time) map[ID]time.Time {
+// Vouchers returns the other trusted CAs whose verifiers should accept a kubelet's chain from ca.
+func (k *Keyset) Vouchers(ca *CA, now time.Time) []*CA {
+	hops := k.walk(ca, now, false)
+	return slices.DeleteFunc(k.Trusted(), func(other *CA) bool { return other.ID == ca.ID || !reaches(hops, other) })
+}
+
+// CrossedUntil returns each CA that is reached from ca only through cross certificates, and when those stop working.
+func (k *Keyset) CrossedUntil(ca *CA, now time.Time) map[ID]time.Time {
 	ends := map[ID]time.Time{}
-	for _, h := range s.walk(s.Active(), now, true) {
+	for _, h := range k.walk(ca, now, true) {
 		if h.depth > 0 && h.until.After(ends[h.ca.ID]) {
 			ends[h.ca.ID] = h.until
 		}

@@ -2,6 +2,7 @@ package keyset_test
 
 import (
 	"context"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"strings"
@@ -18,6 +19,11 @@ func TestAnUnsoundKeysetIsNeitherWrittenNorRead(t *testing.T) {
 		says  string
 		spoil func(l *lineage)
 	}{
+		{"format version 1 cannot hold", func(l *lineage) { l.Request = &keyset.Request{} }},
+		{"lacks its key or its CSR", func(l *lineage) { l.SetRequest(&keyset.Request{Key: l.CAs[0].Key}) }},
+		{"the request: its key is unreadable or not its own", func(l *lineage) {
+			l.SetRequest(&keyset.Request{Key: l.CAs[0].Key, CSR: testpki.CSR(testpki.Key(), x509.CertificateRequest{})})
+		}},
 		{"no format version", func(l *lineage) { l.FormatVersion = 0 }},
 		{"no revision", func(l *lineage) { l.Revision = 0 }},
 		{"0 CAs are active", func(l *lineage) { l.CAs[0].State = keyset.Previous }},

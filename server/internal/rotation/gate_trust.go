@@ -1,6 +1,7 @@
 package rotation
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
@@ -10,10 +11,12 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/plans"
 )
 
-// An Attestation is the operator's word on who has the current bundle. Several requests carry one.
-type Attestation interface {
-	GetVerifiersReady() bool
-	GetAgentsReady() bool
+// An Attestation is the operator's word on who has the current bundle.
+type Attestation struct{ Verifiers, Agents bool }
+
+// Attested reads a request's word. An older client has only the one on verifiers, which then stands for agents too.
+func Attested(verifiers bool, agents *bool) Attestation {
+	return Attestation{Verifiers: verifiers, Agents: *cmp.Or(agents, &verifiers)}
 }
 
 const prepareAgents = "put the output of `kubelet-ca ca bundle --pins` in caPins, in your user data and on any node whose agent has not been running, " +
@@ -24,9 +27,9 @@ func (s *Steps) gateOnTrust(ctx context.Context, base *keyset.Snapshot, next *ke
 	if stranded := base.StrandedVerifiers(next, s.Now()); len(stranded) > 0 {
 		plans.Note(plan, "No cross certificate would lead to CA %s, so every verifier must have the current bundle.", text.List(idsOf(stranded), 3))
 		plans.Note(plan, "That includes kube-apiserver on control-plane hosts that join later; see docs/own-ca.md.")
-		s.gateOnVerifiers(ctx, base, replicas, word.GetVerifiersReady(), plan)
+		s.gateOnVerifiers(ctx, base, replicas, word.Verifiers, plan)
 	}
-	s.gateOnAgents(base, next, word.GetAgentsReady(), plan)
+	s.gateOnAgents(base, next, word.Agents, plan)
 }
 
 // gateOnAgents can only ask the operator, since the server cannot see user data, or a node that has yet to boot.

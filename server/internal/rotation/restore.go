@@ -84,9 +84,9 @@ func keepEndedPowers(current, next *keyset.Keyset, plan *pb.Plan) {
 		if ca == nil || ca.State != restored.State {
 			continue
 		}
-		if ca.Key == (keyset.Key{}) && restored.Key != ca.Key {
+		if restored.Key != ca.Key {
 			restored.Key = ca.Key
-			plans.Note(plan, "CA %s stays without a key.", ca.ID)
+			plans.Note(plan, "The key of CA %s stays as it is now: %s.", ca.ID, ca.Key)
 		}
 		if ca.CrossDropped && !restored.CrossDropped {
 			restored.CrossDropped = true
@@ -99,8 +99,20 @@ func keepEndedPowers(current, next *keyset.Keyset, plan *pb.Plan) {
 }
 
 func keepDenials(current policy.Orders, next *keyset.Keyset, plan *pb.Plan) {
+	lacks := func(orders []policy.Order, node string) bool {
+		return !slices.ContainsFunc(orders, func(o policy.Order) bool { return o.Node == node })
+	}
+	var back []string
+	for _, order := range next.Orders.Denied {
+		if lacks(current.Denied, order.Node) {
+			back = append(back, order.Node)
+		}
+	}
+	if len(back) > 0 {
+		plans.Note(plan, "The backup denies %s, which will be denied again.", text.List(back, 5))
+	}
 	for _, order := range current.Denied {
-		if !slices.ContainsFunc(next.Orders.Denied, func(o policy.Order) bool { return o.Node == order.Node }) {
+		if lacks(next.Orders.Denied, order.Node) {
 			next.Orders.Denied = append(next.Orders.Denied, order)
 			plans.Note(plan, "%s stays denied.", order.Node)
 		}

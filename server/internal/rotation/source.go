@@ -117,8 +117,8 @@ func (s *Steps) importCA(ctx context.Context, imported *pb.ImportedCA, next *key
 	if err != nil {
 		return nil, key, refusal.New(refusal.BadRequest, "the certificate file %v", err)
 	}
-	if key == (keyset.Key{}) && slices.ContainsFunc(certs, next.Request.IsFor) {
-		key = next.Request.Key
+	if key == (keyset.Key{}) {
+		key = heldKeyFor(certs, next)
 	}
 	public, err := s.publicKeyOf(ctx, key, certs)
 	if err != nil {
@@ -131,8 +131,6 @@ func (s *Steps) importCA(ctx context.Context, imported *pb.ImportedCA, next *key
 	if next.Request.IsFor(chain[0]) {
 		next.SetRequest(nil)
 		plans.Note(plan, "It completes the request from `kubelet-ca ca csr`.")
-	} else if next.Request != nil {
-		plans.Note(plan, "It is not for the key of the pending request, which goes on waiting.")
 	}
 	switch {
 	case pkiutil.IssuedBy(chain[0], chain[0]):
@@ -147,14 +145,35 @@ func (s *Steps) importCA(ctx context.Context, imported *pb.ImportedCA, next *key
 	return chain, key, nil
 }
 
-// publicKeyOf says which of certs is the CA: the key's or, with no key, the first that issued no other.
+// heldKeyFor returns the key of the pending request that certs answer, or of the trusted CA that they renew, if there is one.
+func heldKeyFor(certs []*x509.Certificate, k *keyset.Keyset) keyset.Key {
+	if slices.ContainsFunc(certs, k.Request.IsFor) {
+		return k.Request.Key
+	}
+	renewal := lowest(certs)
+	if slices.ContainsFunc(k.CAs, func(ca *keyset.CA) bool { return ca.Cert().Equal(renewal) }) {
+		return keyset.Key{}
+	}
+	for _, ca := range k.Trusted() {
+		if ca.Key != (keyset.Key{}) && pkiutil.SameKey(ca.Cert().PublicKey, renewal.PublicKey) {
+			return ca.Key
+		}
+	}
+	return keyset.Key{}
+}
+
+// lowest returns the first of certs that issued no other.
+func lowest(certs []*x509.Certificate) *x509.Certificate {
+	return certs[max(0, slices.IndexFunc(certs, func(ca *x509.Certificate) bool {
+		return !slices.ContainsFunc(certs, func(other *x509.Certificate) bool { return !keyset.Twins(other, ca) && pkiutil.IssuedBy(other, ca) })
+	}))]
+}
+
+// publicKeyOf says which of certs is the CA: the key's or, with no key, the lowest.
 func (s *Steps) publicKeyOf(ctx context.Context, key keyset.Key, certs []*x509.Certificate) (crypto.PublicKey, error) {
 	switch {
 	case key == keyset.Key{}:
-		lowest := slices.IndexFunc(certs, func(ca *x509.Certificate) bool {
-			return !slices.ContainsFunc(certs, func(other *x509.Certificate) bool { return !keyset.Twins(other, ca) && pkiutil.IssuedBy(other, ca) })
-		})
-		return certs[max(lowest, 0)].PublicKey, nil
+		return lowest(certs).PublicKey, nil
 	case key.File != "" && key.KMS != "":
 		return nil, refusal.New(refusal.BadRequest, "name a key's file or a KMS key, but not both")
 	case key.File != "" && !filepath.IsAbs(key.File):

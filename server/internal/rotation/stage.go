@@ -26,18 +26,24 @@ func (s *Steps) Stage(ctx context.Context, request *pb.StageCARequest, base *key
 		return err
 	}
 	plan.CaId, plan.Summary = string(ca.ID), "stage CA "+string(ca.ID)
-	if ca.State == keyset.Previous {
+	if plan.Keyless = key == (keyset.Key{}); ca.State == keyset.Previous {
 		plan.Summary = "trust CA " + string(ca.ID) + " again"
 		return nil
 	}
-	if key == (keyset.Key{}) {
+	if plan.GetKeyless() {
 		plans.Note(plan, "It has no key, so it is trusted but cannot be promoted.")
+		// A corporate CA sends back several files, and one of them is its root.
+		if next.Request != nil {
+			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "request", fmt.Sprintf("the certificate of %q is not for the pending request's key", ca.Cert().Subject),
+				"give the certificate that was issued for the request, or pass --force to trust this one and all that it signs")
+		}
 		return nil
 	}
+	s.crossSign(base, ca, plan)
 	if err := s.Trials.Try(ctx, next, ca); err != nil {
 		plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "trial", err.Error(), "use a CA that may sign for the nodes' names and for "+policy.ServerName)
 	}
-	s.crossSign(base, ca, plan)
+	noteEndingCrosses(next, ca, s.Now(), plan)
 	return nil
 }
 

@@ -49,7 +49,7 @@ func (s *Steps) Promote(ctx context.Context, request *pb.PromoteCARequest, base 
 	plan.CaId, plan.Summary = string(ca.ID), "promote CA "+string(ca.ID)
 	s.Trials.TryAll(ctx)
 	replicas := s.gateOnReplicas(ctx, base, ca, plan)
-	s.gateOnTrust(ctx, base, next, replicas, request, plan)
+	s.gateOnTrust(ctx, base, next, replicas, Attested(request.GetVerifiersReady(), request.AgentsReady), plan)
 	if now.After(old.NotAfter()) {
 		plans.Note(plan, "CA %s has expired, so no verifier works now. Give verifiers the new bundle, and agents the new CA as their caFile or caPins.", old.ID)
 	}
@@ -82,8 +82,9 @@ func (s *Steps) Retire(ctx context.Context, request *pb.RetireCARequest, base *k
 		plan.Summary += " and drop its cross certificates"
 		s.gateOnVerifiers(ctx, base, replicas, request.GetVerifiersReady(), plan)
 	}
-	s.gateOnAgents(base, next, request.GetAgentsReady(), plan)
+	s.gateOnAgents(base, next, Attested(request.GetVerifiersReady(), request.AgentsReady).Agents, plan)
 	noteWhatStaysTrusted(next, ca, plan)
+	noteEndingCrosses(next, next.Active(), now, plan)
 	s.noteUnusedKey(base.Get(ca.ID).Key, next, plan)
 	return nil
 }
@@ -116,7 +117,7 @@ func (s *Steps) Forget(ctx context.Context, request *pb.ForgetCAsRequest, base *
 	if plan.Summary = "forget CA " + strings.Join(idsOf(cas), ", "); len(cas) == 1 {
 		plan.CaId = string(cas[0].ID)
 	}
-	s.gateOnTrust(ctx, base, next, s.gateOnReplicas(ctx, base, nil, plan), request, plan)
+	s.gateOnTrust(ctx, base, next, s.gateOnReplicas(ctx, base, nil, plan), Attestation{request.GetVerifiersReady(), request.GetAgentsReady()}, plan)
 	plans.Note(plan, "A certificate from a forgotten CA no longer counts as a key proof.")
 	return nil
 }

@@ -55,10 +55,12 @@ func subjectOf(ca *keyset.CA) subject { return subject{ca.ID, ca.TrustedSince.Un
 
 // Run tries the trusted CAs after each change of the keyset, and at intervals, until ctx ends.
 func (t *Trials) Run(ctx context.Context) {
-	for ctx.Err() == nil {
+	for backOff := retry; ctx.Err() == nil; {
 		changed, pause := t.Keeper.Changed.Wait(), interval
-		if !t.TryAll(ctx) {
-			pause = retry
+		if t.TryAll(ctx) {
+			backOff = retry
+		} else {
+			pause, backOff = backOff, min(2*backOff, interval)
 		}
 		select {
 		case <-ctx.Done():
@@ -118,9 +120,21 @@ func (t *Trials) Try(ctx context.Context, k *keyset.Keyset, ca *keyset.CA) error
 	if constrained && t.Cluster.API != nil && !t.Cluster.Synced() {
 		return fmt.Errorf("CA %s has name constraints, and the Nodes cannot be read to try them on", ca.ID)
 	}
+	// The CA that signs is held only to the bundle. It is too late for more, and the alerts on kubelets take over.
+	verifiers := [][]*x509.Certificate{k.Bundle()}
+	if ca.State != keyset.Active {
+		// OpenSSL goes on up to the last issuer that it trusts, and an old verifier goes through the cross certificates.
+		verifiers = [][]*x509.Certificate{ca.Chain[len(ca.Chain)-1:]}
+		for _, old := range k.Vouchers(ca, t.Now()) {
+			verifiers = append(verifiers, old.Chain[:1])
+		}
+	}
 	for names := range t.nodeNames() {
-		// With no constraints, one name is as good as another.
-		if err := errors.Join(t.Sign(k, ca, key, names), ctx.Err()); err != nil || !constrained {
+		err := t.sign(k, ca, key, verifiers, func(r policy.Request) policy.Grant {
+			return t.Policy.GrantFullTrial(r, names, t.Cluster.Facts(k.Orders, t.Now()))
+		})
+		// With no constraints, of its own or of a cross certificate, one name is as good as another.
+		if err = errors.Join(err, ctx.Err()); err != nil || (!constrained && len(verifiers) == 1) {
 			return err
 		}
 	}
@@ -131,25 +145,27 @@ func hasNameConstraints(cert *x509.Certificate) bool {
 	return len(cert.PermittedDNSDomains)+len(cert.ExcludedDNSDomains)+len(cert.PermittedIPRanges)+len(cert.ExcludedIPRanges) > 0
 }
 
-// Sign signs one trial certificate, for the server's name and these of nodes, and verifies it with the chain that a kubelet would serve.
-func (t *Trials) Sign(k *keyset.Keyset, ca *keyset.CA, key crypto.Signer, nodes policy.Names) error {
+// TryServerName is a short trial of the active CA, with a key that is open already.
+func (t *Trials) TryServerName(k *keyset.Keyset, key crypto.Signer) error {
+	return t.sign(k, k.Active(), key, [][]*x509.Certificate{k.Bundle()}, policy.GrantTrial)
+}
+
+// sign signs one trial certificate. Each verifier, which is a list of roots, checks it with the chain that a kubelet would serve.
+func (t *Trials) sign(k *keyset.Keyset, ca *keyset.CA, key crypto.Signer, verifiers [][]*x509.Certificate, grantFor func(policy.Request) policy.Grant) error {
 	_, request, err := issuance.NewOwnRequest()
 	if err != nil {
 		return err
 	}
-	now := t.Now()
-	grant := t.Policy.GrantTrial(request, nodes, t.Cluster.Facts(k.Orders, now))
+	now, grant := t.Now(), grantFor(request)
 	leaf, err := authority.NewIssuer(ca.Chain, key).Sign(grant, now)
-	if err == nil {
-		roots := k.Bundle()
-		// OpenSSL goes on up to the last issuer that it trusts. It is too late to hold that against the CA that signs.
-		if ca.State != keyset.Active {
-			roots = ca.Chain[len(ca.Chain)-1:]
-		}
-		err = pkiutil.Verify(append([]*x509.Certificate{leaf}, k.LeafChain(ca, now)...), roots, grant.Purpose().ExtKeyUsage, now)
-	}
 	if err != nil {
 		return fmt.Errorf("CA %s cannot sign a trial certificate: %w", ca.ID, err)
+	}
+	chain := append([]*x509.Certificate{leaf}, k.LeafChain(ca, now)...)
+	for _, roots := range verifiers {
+		if err := pkiutil.Verify(chain, roots, grant.Purpose().ExtKeyUsage, now); err != nil {
+			return fmt.Errorf("a verifier that trusts %q rejects the trial certificate of CA %s: %w", roots[0].Subject, ca.ID, err)
+		}
 	}
 	return nil
 }

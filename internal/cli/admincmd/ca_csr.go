@@ -13,8 +13,6 @@ import (
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
-const afterCSR = "have your CA sign the request as a subordinate CA, then kubelet-ca ca stage --cert FILE"
-
 type csrReport struct {
 	PEM string `json:"pem"`
 }
@@ -73,7 +71,7 @@ func caCSR() *cobra.Command {
 		if request.GetCancel() {
 			return output.Write(cmd.OutOrStdout(), report)
 		}
-		report.next = afterCSR
+		report.next = "have your CA sign the request as a subordinate CA, then kubelet-ca ca stage --cert FILE"
 		return errors.Join(printCSR(response.GetCsr()), printAside(cmd, report))
 	})
 	return cmd

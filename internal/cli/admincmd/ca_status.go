@@ -123,6 +123,7 @@ func statusOf(s *pb.GetStatusResponse) (*statusReport, error) {
 	}
 	if p := s.GetPendingRequest(); p != nil {
 		r.Request = &requestReport{Key: p.GetKey(), CreatedAt: p.GetCreatedAt().AsTime()}
+		r.NextStep = cmp.Or(r.NextStep, "kubelet-ca ca stage --cert FILE")
 	}
 	if o := s.GetReissue(); o != nil {
 		r.Reissue = &reissueReport{
@@ -183,7 +184,7 @@ func (r *statusReport) Print(page *term.Page) {
 		}
 	}
 	if r.Request != nil {
-		page.Linef("Pending request, made at %s, with the key %s: %s", text.When(r.Request.CreatedAt, now), r.Request.Key, afterCSR)
+		page.Linef("Pending request, made at %s, with the key %s. `kubelet-ca ca csr` prints it for your CA to sign.", text.When(r.Request.CreatedAt, now), r.Request.Key)
 	}
 	for _, warning := range r.Warnings {
 		page.Linef("Warning: %s.", warning)

@@ -55,36 +55,6 @@ func (c *cluster) wantVerified(check peerCheck, root *x509.Certificate) {
 	expect.OK(c.t, check(c.t, c.Server.Address, policy.ServerName, root))
 }
 
-// rotateAHundredTimes keeps the first user data throughout. Each time that the operator is stopped, they do as the manual says.
-func rotateAHundredTimes(t *testing.T, check peerCheck) {
-	c, stops := newCluster(t).start(), 0
-	for rotation := 1; rotation <= 100; rotation++ {
-		if _, err := c.rpc.StageCA(t.Context(), &pb.StageCARequest{Options: forced()}); err != nil {
-			stops++
-			wantRefusal(t, err, refusal.StepNotPossible, "kubelet-ca ca forget "+c.status().GetCas()[0].GetId())
-			expect.OK(t, expect.Contains(fmt.Sprint(c.status().GetWarnings()), "holds 32 CAs"))
-			for _, ca := range c.backup().CAs {
-				c.wantVerified(check, ca.Cert())
-			}
-			c.stage(importing(c.CA.CertPEM(), c.Config.CAKey))
-			c.finishRotation()
-			c.wantVerified(check, c.CA.Cert)
-			c.forget(&pb.ForgetCAsRequest{All: true, AgentsReady: true, VerifiersReady: true})
-			c.stage(&pb.StageCARequest{})
-		}
-		if c.finishRotation(); rotation == 1 || rotation == 100 {
-			c.wantVerified(check, c.CA.Cert)
-		}
-	}
-	expect.Equal(t, stops, 3)
-	expect.Error(t, check(t, c.Server.Address, policy.ServerName, testpki.CA("kubernetes").Cert))
-}
-
-func TestAHundredRotations(t *testing.T) {
-	t.Parallel()
-	rotateAHundredTimes(t, withGo)
-}
-
 func TestTheAdviceAtTheLimitMakesRoom(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t).start()
@@ -92,7 +62,9 @@ func TestTheAdviceAtTheLimitMakesRoom(t *testing.T) {
 		c.stage(&pb.StageCARequest{})
 		c.finishRotation()
 	}
-	_, err := c.rpc.StageCA(t.Context(), &pb.StageCARequest{})
+	c.wantVerified(withGo, c.CA.Cert)
+	_, err := c.rpc.StageCA(t.Context(), &pb.StageCARequest{Options: forced()})
+	wantRefusal(t, err, refusal.StepNotPossible, "holds 32 CAs")
 	oldest := []string{regexp.MustCompile(`ca forget (\w+)`).FindStringSubmatch(err.Error())[1]}
 	wantBlockers(t, c.forget(&pb.ForgetCAsRequest{CaIds: oldest, Options: dryRun()}), map[string]string{"kube-apiserver": "no Pod", "agents": oldest[0]})
 	c.forget(&pb.ForgetCAsRequest{CaIds: oldest, AgentsReady: true, VerifiersReady: true})

@@ -4,11 +4,14 @@ package server_test
 
 import (
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"os/exec"
 	"path/filepath"
 	"testing"
 
+	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
@@ -28,7 +31,33 @@ func withOpenSSL(flags ...string) peerCheck {
 	}
 }
 
-func TestOpenSSLAfterAHundredRotations(t *testing.T) { rotateAHundredTimes(t, withOpenSSL()) }
+// The first user data stays throughout. Each time that the operator is stopped, they do as the manual says.
+func TestGoAndOpenSSLAfterAHundredRotations(t *testing.T) {
+	check := func(t *testing.T, address, name string, root *x509.Certificate) error {
+		return errors.Join(withGo(t, address, name, root), withOpenSSL()(t, address, name, root))
+	}
+	c, stops := newCluster(t).start(), 0
+	for rotation := 1; rotation <= 100; rotation++ {
+		if _, err := c.rpc.StageCA(t.Context(), &pb.StageCARequest{Options: forced()}); err != nil {
+			stops++
+			wantRefusal(t, err, refusal.StepNotPossible, "kubelet-ca ca forget "+c.status().GetCas()[0].GetId())
+			expect.OK(t, expect.Contains(fmt.Sprint(c.status().GetWarnings()), "holds 32 CAs"))
+			for _, ca := range c.backup().CAs {
+				c.wantVerified(check, ca.Cert())
+			}
+			c.stage(importing(c.CA.CertPEM(), c.Config.CAKey))
+			c.finishRotation()
+			c.wantVerified(check, c.CA.Cert)
+			c.forget(&pb.ForgetCAsRequest{All: true, AgentsReady: true, VerifiersReady: true})
+			c.stage(&pb.StageCARequest{})
+		}
+		if c.finishRotation(); rotation == 1 || rotation == 100 {
+			c.wantVerified(check, c.CA.Cert)
+		}
+	}
+	expect.Equal(t, stops, 3)
+	expect.Error(t, check(t, c.Server.Address, policy.ServerName, testpki.CA("kubernetes").Cert), "unknown authority", "Verification error")
+}
 
 // Each CA is cross-signed by all before it, since none is retired. OpenSSL tries only one way through them.
 func TestOpenSSLWithCAsThatOverlap(t *testing.T) {

@@ -1,6 +1,9 @@
 package server_test
 
 import (
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"fmt"
 	"testing"
 	"time"
@@ -95,14 +98,17 @@ func TestOrdersCannotCrowdOutARotation(t *testing.T) {
 		},
 	} {
 		wantRefusal(t, order(longNames(what, 1000)), refusal.StepNotPossible, "limited to")
-		for count := 1000; order(longNames(what, count)) != nil; {
+		for count := 800; order(longNames(what, count)) != nil; {
 			count -= 50
 		}
 	}
-	// No CA is retired, so each is cross-signed by all before it. This is the largest that they can be.
+	// CAs of 40 KiB fill their share sooner.
+	padded := func(ca *x509.Certificate) {
+		ca.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{1, 3, 6, 1, 4, 1, 32473, 1}, Value: make([]byte, 30<<10)}}
+	}
 	var err error
 	for err == nil {
-		if _, err = c.rpc.StageCA(t.Context(), &pb.StageCARequest{}); err == nil {
+		if _, err = c.rpc.StageCA(t.Context(), c.withKey(testpki.CA("large", padded))); err == nil {
 			c.promote(&pb.PromoteCARequest{})
 		}
 	}

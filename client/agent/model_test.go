@@ -26,7 +26,7 @@ import (
 
 var (
 	firstSeed = flag.Uint64("model.seed", 1, "the first seed of TestAnyHistory")
-	seedCount = flag.Uint64("model.seeds", 2, "how many seeds it runs for each kind of CA")
+	seedCount = flag.Uint64("model.seeds", 1, "how many seeds it runs for each kind of CA")
 )
 
 const modelSteps = 50

@@ -185,15 +185,18 @@ func (k *Keeper) checkSuccession(old, next *Keyset, from string) error {
 	if next.Revision < old.Revision {
 		return fmt.Errorf("%s went back from revision %d to %d; see `kubelet-ca keyset --help`", from, old.Revision, next.Revision)
 	}
-	was, _ := old.Marshal() // both have been validated
-	if now, _ := next.Marshal(); next.Revision == old.Revision && !bytes.Equal(was, now) {
+	stored := func(k *Keyset) []byte {
+		data, _ := k.Marshal() // both have been validated
+		return data
+	}
+	if next.Revision == old.Revision && !bytes.Equal(stored(old), stored(next)) {
 		return fmt.Errorf("%s holds another revision %d than this replica; see `kubelet-ca keyset --help`", from, old.Revision)
 	}
 	// No step removes a CA that has a key, so this is a forced restore, or a course that went on while this replica was away.
 	if slices.ContainsFunc(old.CAs, func(ca *CA) bool { return ca.Key.Generated != "" && next.Get(ca.ID) == nil }) {
 		aside := filepath.Join(filepath.Dir(k.CacheFile), fmt.Sprintf("keyset-replaced-%d.json", old.Revision))
 		k.Log.Warn("the new keyset lacks a CA whose key only the old one holds; keeping that, until you delete it", "file", aside)
-		return writePrivate(aside, was)
+		return writePrivate(aside, stored(old))
 	}
 	return nil
 }

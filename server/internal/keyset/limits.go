@@ -20,9 +20,9 @@ const (
 	fullAt     = 1000 << 10
 )
 
-// storedSize allows for the deepest indent that a part has in the document.
+// storedSize leaves out the further indent that a part has in the document, for which the shares leave room.
 func storedSize[T any](part T) int {
-	data, _ := json.MarshalIndent(part, "    ", "  ") // every part can be marshalled
+	data, _ := json.MarshalIndent(part, "", "  ") // every part can be marshalled
 	return len(data)
 }
 
@@ -58,7 +58,7 @@ func (k *Keyset) HowToShrink() string {
 
 // MakeRoom ends the waivers with the least time left, if those of an older release fill the store. It returns how many.
 func (k *Keyset) MakeRoom() (ended int) {
-	if data, err := k.Marshal(); err != nil || len(data) <= fullAt {
+	if storedSize(k) <= fullAt {
 		return 0
 	}
 	waivers := k.Orders.Allowed

@@ -168,6 +168,9 @@ func checkMonitoring(c *lab.Cluster, server *lab.Server) {
 	if len(named) < 20 {
 		c.T.Fatalf("found only the metrics %v", named)
 	}
+	// One of them needs a cross certificate.
+	c.Must(c.CLI("ca", "stage").Err())
+	c.Must(c.CLI("ca", "promote").Err())
 	c.Await("every metric of the alerts and panels", func() error {
 		ofServer, serverErr := c.Fetch(server.HTTP + "/metrics")
 		ofAgent, agentErr := c.Fetch("http://127.0.0.1:8449/metrics")

@@ -41,7 +41,8 @@ func (s *Steps) Stage(ctx context.Context, request *pb.StageCARequest, base *key
 	}
 	s.crossSign(base, ca, plan)
 	if err := s.Trials.Try(ctx, next, ca); err != nil {
-		plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "trial", err.Error(), "use a CA that may sign for the nodes' names and for "+policy.ServerName)
+		plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "trial", err.Error(),
+			"use a CA that may sign for "+policy.ServerName+" and for the nodes' names, or remove a Node that lists a name which is not its own")
 	}
 	noteEndingCrosses(next, ca, s.Now(), plan)
 	return nil

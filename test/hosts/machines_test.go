@@ -24,7 +24,8 @@ func TestMachines(t *testing.T) {
 		c.turnOn(`cidrs: ["192.0.2.0/24"]`, "the chart runs one")
 		follow(c.first, "migrate.md", "preflight")
 		c.awaitDoctor("kubelets", "csrs", "replicas", "sources", "kube-apiserver")
-		c.wantNoAWS()
+		c.wantNoAWSCalls()
+		c.wantNoAWSWords()
 
 		c.Step("a static entry, and an instance in each of two accounts and regions")
 		const inventoryRole = "arn:aws:iam::444455556666:role/kubelet-ca-inventory"
@@ -59,13 +60,16 @@ machines:
 	})
 }
 
-// wantNoAWS counts on the hosts' AWS endpoints, which every container has, to catch any call.
-func (c *cluster) wantNoAWS() {
+// wantNoAWSCalls counts on the hosts' AWS endpoints, which every container has, to catch any call.
+func (c *cluster) wantNoAWSCalls() {
 	for _, service := range []awssim.Service{awssim.IMDS, awssim.STS, awssim.EC2, awssim.KMS} {
 		if calls := c.AWS.Stats(service).Calls; calls > 0 {
 			c.T.Errorf("%s was called %d times", service, calls)
 		}
 	}
+}
+
+func (c *cluster) wantNoAWSWords() {
 	said := c.first.Sh(`kubelet-ca doctor; kubelet-ca ca status; kubelet-ca nodes list; kubelet-ca doctor --preflight --server-config server.yaml
 		kubelet-ca ca rotate --dry-run; cat /var/log/pods/kube-system_kubelet-ca-*/server/*.log`)
 	if found := regexp.MustCompile(`(?im)^.*(\bEC2\b|\binstance).*$`).FindString(said); found != "" {

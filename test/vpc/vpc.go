@@ -73,7 +73,7 @@ func Run(t *testing.T, kubernetes Kubernetes, body func(*VPC)) {
 	run(t, kubernetes, func() { takeTurn(t) }, body)
 }
 
-// RunFirst is Run for one of the longest tests, which would end the suite late if it began late. At most two tests may use it.
+// RunFirst is Run for one of the longest tests, which would end the suite late if it began late. At most three tests may use it.
 func RunFirst(t *testing.T, kubernetes Kubernetes, body func(*VPC)) {
 	t.Helper()
 	takeTurn(t) // no parallel test has begun yet

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -103,6 +104,33 @@ func TestTheLeaderRecordsANodeHoweverItCameAndWent(t *testing.T) {
 	})
 }
 
+func TestTheLeaderKeepsTryingToRecordANodeAndReplacesNoRecord(t *testing.T) {
+	t.Parallel()
+	c := newJoinable(t)
+	byToken, byProof, key := c.Launch(), c.Launch(testbed.JustStarted), testpki.Key()
+	var writes atomic.Int32
+	c.api.PrependReactor("create", "leases", func(action k8stesting.Action) (bool, runtime.Object, error) {
+		lease := action.(k8stesting.CreateAction).GetObject().(*coordinationv1.Lease)
+		return lease.Name == "kubelet-ca-join-"+byToken.ID && writes.Add(1) == 1, nil, errors.New("etcd is full")
+	})
+	expect.Equal(t, c.start().join(byProof, key, ""), "joined")
+	c.register(byProof.PrivateDNSName, corev1.ConditionFalse, 0, 0)
+	c.register(byToken.PrivateDNSName, corev1.ConditionTrue, 0, 0)
+	expect.Eventually(t, func() error { return expect.True(c.hasRecord(byToken.ID), "a record after a write that failed") })
+	expect.Equal(t, c.join(byProof, key, ""), "joined")
+}
+
+func TestARejoinThatCannotBeStoredSaysSo(t *testing.T) {
+	t.Parallel()
+	for _, verb := range []string{"get", "create"} {
+		c := newJoinable(t)
+		down := c.failWhile(verb, "leases")
+		c.start()
+		down.Store(true)
+		wantRefusal(t, c.allowRejoin(time.Hour, c.Launch().ID), refusal.ClusterUnavailable)
+	}
+}
+
 func TestARejoinWaitsWhileTheNodeIsReady(t *testing.T) {
 	t.Parallel()
 	c := newJoinable(t).start()
@@ -158,6 +186,8 @@ func TestOnlyARejoinOpensTheDoorAgainAndOnlyOnce(t *testing.T) {
 	wantRefusal(t, c.allowRejoin(time.Hour, "rack1"), refusal.BadRequest, "not the name or the ID")
 	wantRefusal(t, c.allowRejoin(time.Hour, "i-0123456789abcdef0"), refusal.BadRequest, "no running instance")
 	wantRefusal(t, c.allowRejoin(8*24*time.Hour, old.ID), refusal.BadRequest)
+	wantRefusal(t, c.allowRejoin(-time.Hour, old.ID), refusal.BadRequest)
+	wantRefusal(t, c.allowRejoin(time.Hour), refusal.BadRequest)
 	wantRefusal(t, newCluster(t).start().allowRejoin(time.Hour, old.ID), refusal.StepNotPossible, "join.roles")
 }
 
@@ -249,6 +279,7 @@ func TestARecordThatCannotBeReadKeepsItsInstanceOut(t *testing.T) {
 		func(l *coordinationv1.Lease) { l.Labels["kubelet-ca.internal/join"] = "2" },
 		func(l *coordinationv1.Lease) { l.Annotations["kubelet-ca.internal/rejoin-until"] = "always" },
 		func(l *coordinationv1.Lease) { l.Spec.HolderIdentity = nil },
+		func(l *coordinationv1.Lease) { l.Spec.AcquireTime = nil },
 	} {
 		node, key := c.Launch(testbed.JustStarted), testpki.Key()
 		expect.Equal(t, c.join(node, key, ""), "joined")

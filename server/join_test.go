@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -168,6 +169,27 @@ func TestAJoinMustComeFromTheInstance(t *testing.T) {
 	c.wantJoin(own, "joined")
 }
 
+func TestOnlyAMemberWithAFreshProofJoins(t *testing.T) {
+	t.Parallel()
+	c := newJoinable(t).start()
+	c.wantJoin(c.Launch(testbed.JustStarted, func(in *awssim.Instance) { in.Tags = nil }), "INSTANCE_NOT_IN_CLUSTER")
+
+	call, serving := newCall(c.Bed, c.Launch(testbed.JustStarted)), testpki.CSR(testpki.Key(), x509.CertificateRequest{})
+	call.at, call.signedCSR = time.Now().Add(-policy.MaxSkew-time.Minute), proof.JoinPayload(call.csr, serving)
+	_, err := pb.NewNodeServiceClient(dial(t, c.Bed)).Join(t.Context(), &pb.JoinRequest{ClientCsr: call.csr, ServingCsr: serving, Identity: call.request(t).GetIdentity()})
+	wantRefusal(t, err, refusal.ClockSkew)
+}
+
+func TestAJoinThatCannotBeAuditedGivesNothingAndCanBeRetried(t *testing.T) {
+	t.Parallel()
+	c := newJoinable(t).start()
+	node, key, file := c.Launch(testbed.JustStarted), testpki.Key(), c.Config.AuditFile()
+	expect.OK(t, errors.Join(os.Rename(file, file+".1"), os.Mkdir(file, 0o700)))
+	expect.OK(t, expect.Contains(c.join(node, key, ""), "AUDIT_UNAVAILABLE retry=true"))
+	expect.OK(t, os.Remove(file))
+	expect.Eventually(t, func() error { return expect.Contains(c.join(node, key, ""), "joined") })
+}
+
 func TestADeniedInstanceCannotJoinThroughAReplicaThatHasNotHeardYet(t *testing.T) {
 	t.Parallel()
 	c := newJoinable(t).start()
@@ -300,6 +322,13 @@ func TestAReplicaThatCannotReadTheAPILetsNobodyJoin(t *testing.T) {
 		down.Store(true)
 		c.wantJoin(node, "KUBERNETES_UNAVAILABLE retry=true")
 	}
+	// Reading Nodes by name is not enough, since only the list of them all shows one that a token named.
+	unlisted := newJoinable(t)
+	unlisted.api.PrependReactor("list", "nodes", func(action k8stesting.Action) (bool, runtime.Object, error) {
+		return action.(k8stesting.ListAction).GetListRestrictions().Fields.Empty(), nil, errors.New("too large")
+	})
+	unlisted.restart().wantJoin(unlisted.Launch(testbed.JustStarted), "KUBERNETES_UNAVAILABLE retry=true")
+
 	// Nor does it help that the cluster may be booting, as it does for a serving certificate.
 	c := newJoinable(t)
 	c.failWhile("*", "*").Store(true)

@@ -84,7 +84,7 @@ func (c *cluster) renewWithNoServer(node *vpc.Machine) {
 	node.Sh(current + " | grep agent")
 	node.Until("! " + current + " | grep agent")
 	node.Until("kubectl --kubeconfig /etc/kubernetes/kubelet.conf auth whoami", "system:node:"+node.Name)
-	c.first.Sh("! pidof kubelet-ca-server\n" + kubectl + `patch daemonset kubelet-ca --patch '{"spec": {"template": {"spec": {"nodeSelector": {"nowhere": null}}}}}'`)
+	c.first.Sh("! pidof kubelet-ca-server && " + kubectl + `patch daemonset kubelet-ca --patch '{"spec": {"template": {"spec": {"nodeSelector": {"nowhere": null}}}}}'`)
 	c.awaitServers(version)
 }
 

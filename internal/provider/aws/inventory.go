@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
-	"golang.org/x/time/rate"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
@@ -24,21 +23,21 @@ type inventory struct {
 	// ownAccount is nil until STS has told it.
 	ownAccount atomic.Pointer[string]
 	// pacers has one for each quota, those of STS included.
-	pacers []provider.Pacer
+	pacers []*provider.Pacer
 }
 
 func newInventory(sdk aws.Config, c *serverconfig.Config, observe provider.Observer) *inventory {
 	i := &inventory{rules: c.Membership(sdk.Region)}
 	for _, where := range i.rules.AllPlaces() {
-		i.places = append(i.places, newPlace(sdk, where, i.newPacer(c.Limits.EC2()), c.Limits.EC2Batch, observe))
+		i.places = append(i.places, newPlace(sdk, where, i.newPacer(c.Limits.EC2()).Limiter, c.Limits.EC2Batch, observe))
 	}
 	return i
 }
 
-func (i *inventory) newPacer(pace provider.Pace) *rate.Limiter {
+func (i *inventory) newPacer(pace provider.Pace) *provider.Pacer {
 	pacer := provider.NewPacer(pace)
 	i.pacers = append(i.pacers, pacer)
-	return pacer.Limiter
+	return pacer
 }
 
 func (i *inventory) Share(replicas int) {

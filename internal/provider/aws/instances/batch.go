@@ -169,7 +169,7 @@ func (f *Finder) dispatch() {
 func (f *Finder) mayGather() bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.pacer.Tokens() < float64(f.pacer.Burst())/2 && time.Since(f.askedAt) < lull && len(f.waiting) < f.batch && len(f.byID) == 0
+	return f.pacer.Tokens() < float64(f.pacer.Burst()/2+1) && time.Since(f.askedAt) < lull && len(f.waiting) < f.batch && len(f.byID) == 0
 }
 
 func (q *question) abandoned() bool {

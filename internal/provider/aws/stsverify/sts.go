@@ -18,7 +18,6 @@ import (
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/service/sts"
 	"github.com/aws/smithy-go"
-	"golang.org/x/time/rate"
 
 	"github.com/kubeletca/kubelet-ca/internal/proof"
 	"github.com/kubeletca/kubelet-ca/internal/provider"
@@ -38,7 +37,7 @@ const (
 // Options configure a Verifier.
 type Options struct {
 	ExtraHosts []string
-	Pacer      *rate.Limiter
+	Pacer      *provider.Pacer
 	// Observe sees the outcome of every call.
 	Observe func(error)
 }
@@ -51,7 +50,7 @@ type Verifier struct {
 	// own is the endpoint that the server's settings choose, and region the region to sign for there.
 	own     url.URL
 	region  string
-	pacer   *rate.Limiter
+	pacer   *provider.Pacer
 	observe func(error)
 }
 
@@ -138,6 +137,14 @@ func (s *Verifier) Check(ctx context.Context, credentials aws.CredentialsProvide
 
 // Verify returns the ARN of whoever signed the claim for this binding.
 func (s *Verifier) Verify(ctx context.Context, claim Claim, binding stsproof.Binding) (string, error) {
+	// Check does not queue here. It must reach an STS that hangs, since being busy counts as healthy.
+	queueing, cancel := context.WithTimeout(ctx, maxQueueing)
+	defer cancel()
+	leave, err := s.pacer.Enter(queueing)
+	if err != nil {
+		return "", tooMany()
+	}
+	defer leave()
 	return s.send(ctx, s.relayTo(s.routes[claim.proof.GetStsHost()].endpoint, claim.proof, binding))
 }
 
@@ -151,7 +158,7 @@ func (s *Verifier) send(ctx context.Context, call relay) (string, error) {
 		turn := s.pacer.Reserve()
 		if turn.Delay() > maxQueueing {
 			turn.Cancel()
-			return "", cmp.Or[error](last, refusal.New(refusal.Overloaded, "too many requests are waiting for STS"))
+			return "", cmp.Or(last, tooMany())
 		}
 		wait := turn.Delay()
 		if attempt > 1 {
@@ -170,6 +177,8 @@ func (s *Verifier) send(ctx context.Context, call relay) (string, error) {
 		}
 	}
 }
+
+func tooMany() error { return refusal.New(refusal.Overloaded, "too many requests are waiting for STS") }
 
 func sleep(ctx context.Context, d time.Duration) error {
 	if d <= 0 {

@@ -11,13 +11,17 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/credentials"
 	"golang.org/x/time/rate"
 
+	"github.com/kubeletca/kubelet-ca/internal/provider"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
@@ -29,6 +33,8 @@ const (
 	genuineReply = "<GetCallerIdentityResponse><GetCallerIdentityResult><Arn>arn:aws:sts::111122223333:assumed-role/node/a</Arn>" +
 		"<Account>111122223333</Account></GetCallerIdentityResult></GetCallerIdentityResponse>"
 )
+
+var ample = provider.Pace{PerSecond: 1000, Burst: 501, Shared: true}
 
 // A stub takes the place of the network, so that nothing is dialled.
 type stub struct {
@@ -46,7 +52,7 @@ func (s *stub) RoundTrip(request *http.Request) (*http.Response, error) {
 func newSTS(t *testing.T, endpoint string, network *stub) *Verifier {
 	t.Helper()
 	config := aws.Config{Region: "us-west-2", BaseEndpoint: &endpoint, Credentials: aws.AnonymousCredentials{}}
-	s := testpki.Must(New(t.Context(), config, Options{Pacer: rate.NewLimiter(1000, 501), Observe: func(error) {}}))
+	s := testpki.Must(New(t.Context(), config, Options{Pacer: provider.NewPacer(ample), Observe: func(error) {}}))
 	if network != nil {
 		s.http.Transport = network
 	}
@@ -72,7 +78,7 @@ func TestAProofGoesToTheConfiguredEndpointOrElseOverTLS(t *testing.T) {
 	network := &stub{status: http.StatusOK, body: genuineReply}
 	s := newSTS(t, "http://127.0.0.1:1", network)
 	expect.OK(t, verify(t, s))
-	s = testpki.Must(New(t.Context(), aws.Config{Region: "us-west-2"}, Options{Pacer: rate.NewLimiter(1000, 501), Observe: func(error) {}}))
+	s = testpki.Must(New(t.Context(), aws.Config{Region: "us-west-2"}, Options{Pacer: provider.NewPacer(ample), Observe: func(error) {}}))
 	s.http.Transport = network
 	expect.OK(t, verify(t, s))
 	expect.Equal(t, network.urls, []string{"http://127.0.0.1:1/", "https://" + regionalHost + "/"})
@@ -116,10 +122,64 @@ func TestNoPartOfABadReplyIsKept(t *testing.T) {
 func TestSTSIsNotCalledBeyondTheRate(t *testing.T) {
 	network := &stub{status: http.StatusOK, body: genuineReply}
 	s := newSTS(t, "http://127.0.0.1:1", network)
-	s.pacer = rate.NewLimiter(rate.Every(time.Hour), 1)
+	s.pacer.Limiter = rate.NewLimiter(rate.Every(time.Hour), 1)
 	expect.OK(t, verify(t, s))
 	expect.Error(t, verify(t, s), "too many requests are waiting")
 	expect.Equal(t, len(network.urls), 1)
+}
+
+// A stalled network holds calls until it is resumed, and then counts them against a quota.
+type stalled struct {
+	resumed   chan struct{}
+	quota     *rate.Limiter
+	throttled atomic.Int32
+}
+
+func (s *stalled) RoundTrip(request *http.Request) (*http.Response, error) {
+	select {
+	case <-s.resumed:
+	case <-request.Context().Done():
+		return nil, request.Context().Err()
+	}
+	if !s.quota.Allow() {
+		s.throttled.Add(1)
+	}
+	return (&stub{status: http.StatusOK, body: genuineReply}).RoundTrip(request)
+}
+
+func TestCallsThatAStallHeldUpStayWithinTheQuota(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const replicas = 3
+		network := &stalled{resumed: make(chan struct{}), quota: rate.NewLimiter(60, 60)}
+		var calls sync.WaitGroup
+		for range replicas {
+			s := newSTS(t, "http://127.0.0.1:1", nil)
+			s.http.Transport, s.pacer = network, provider.NewPacer(provider.Pace{PerSecond: 55, Burst: 28, Shared: true})
+			s.pacer.Share(replicas)
+			for range 50 {
+				calls.Go(func() { expect.OK(t, verify(t, s)) })
+			}
+		}
+		time.Sleep(2 * time.Second)
+		close(network.resumed)
+		calls.Wait()
+		expect.Equal(t, network.throttled.Load(), 0)
+	})
+}
+
+func TestACrowdDoesNotHideThatSTSHangs(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newSTS(t, "http://127.0.0.1:1", nil)
+		s.http.Transport, s.pacer = &stalled{resumed: make(chan struct{})}, provider.NewPacer(provider.Pace{PerSecond: 2, Burst: 2})
+		var calls sync.WaitGroup
+		for range 20 {
+			calls.Go(func() { expect.Error(t, verify(t, s), "STS") })
+		}
+		synctest.Wait()
+		_, _, err := s.Check(t.Context(), credentials.NewStaticCredentialsProvider("id", "secret", ""))
+		expect.Equal(t, refusal.ReasonOf(err), refusal.STSUnavailable)
+		calls.Wait()
+	})
 }
 
 func TestLittleOfAnOversizedReplyIsRead(t *testing.T) {

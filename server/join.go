@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -67,7 +68,7 @@ func (s *Server) keepJoinRecords(ctx context.Context) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	running.Go(func() {
-		loop.Reconcile(ctx, s.log, "removing the records of ended instances", 5*time.Minute, nil, ledger.Sweep)
+		loop.Reconcile(ctx, s.log, "removing the records of ended instances", cmp.Or(s.env.JoinSweep, 5*time.Minute), nil, ledger.Sweep)
 	})
 	_ = s.view.Wait(ctx) // or else a later round finds the Nodes
 	loop.Reconcile(ctx, s.log, "recording the instances that have joined", 10*time.Second, s.view.Moved(), func(ctx context.Context) error {

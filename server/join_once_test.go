@@ -313,3 +313,18 @@ func TestOnlyTheRecordsOfEndedInstancesAreRemoved(t *testing.T) {
 		expect.Equal(t, fmt.Sprint(id, c.hasRecord(id)), fmt.Sprint(id, want))
 	}
 }
+
+func TestARecordGoesWhenItsInstanceEndsUnderARunningLeader(t *testing.T) {
+	t.Parallel()
+	c := newJoinable(t)
+	c.Env.JoinSweep = 200 * time.Millisecond
+	c.start()
+	// The first may be removed by the sweep at the start, but not the second.
+	for range 2 {
+		node := c.Launch(testbed.JustStarted)
+		c.wantJoin(node, "joined")
+		expect.Equal(t, c.hasRecord(node.ID), true)
+		c.AWS.Update(node.ID, func(in *awssim.Instance) { in.State = "terminated" })
+		expect.Eventually(t, func() error { return expect.True(!c.hasRecord(node.ID), "its record to go") })
+	}
+}

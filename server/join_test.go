@@ -147,6 +147,17 @@ func TestAJoinCAThatTheAPIServerRejectsSpendsNobodysJoin(t *testing.T) {
 	expect.OK(t, pkiutil.Verify(got.Client.Chain, []*x509.Certificate{root.Cert}, x509.ExtKeyUsageClientAuth, time.Now()))
 }
 
+func TestAJoinCAWithTheWrongKeyStopsJoinsAndNothingElse(t *testing.T) {
+	t.Parallel()
+	c := newJoinable(t)
+	node := c.Launch(testbed.JustStarted)
+	c.Config.Join.CACert = c.Config.CACert
+	_, c.Config.Join.CAKey = testpki.CA("other").Files(t)
+	c.start().wantJoin(node, "SIGNER_UNAVAILABLE retry=true", "kubelet-ca doctor")
+	expect.OK(t, expect.Contains(fmt.Sprint(c.ownReport().GetProblems()), "the join CA cannot be used", c.Config.Join.CAKey))
+	c.MustIssue(node)
+}
+
 func TestNobodyJoinsWithoutAJoinRole(t *testing.T) {
 	t.Parallel()
 	off := newCluster(t)

@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"crypto/rsa"
 	"crypto/x509"
+	"slices"
 	"testing"
 
 	"google.golang.org/protobuf/proto"
@@ -30,6 +31,16 @@ func TestKeyProofIsGoodForOneUse(t *testing.T) {
 		_, err := proof.VerifyKey(testpki.Must(proof.SignKey(chain, testpki.Key(), proof.ForIssue, "prod", nil)), proof.ForIssue, "prod", nil)
 		expect.Error(t, err, "signature")
 	}
+}
+
+// Anyone may send a key proof, and each certificate in it can cost a signature check.
+func TestALongChainIsNotRead(t *testing.T) {
+	leaf := testpki.CA("ca").Leaf()
+	signed := testpki.Must(proof.SignKey(slices.Repeat([]*x509.Certificate{leaf.Cert}, 9), leaf.Key, proof.ForIssue, "prod", nil))
+	expect.Equal(t, len(testpki.Must(proof.VerifyKey(signed, proof.ForIssue, "prod", nil))), 8)
+	signed.Chain = append(signed.Chain, leaf.Cert.Raw)
+	_, err := proof.VerifyKey(signed, proof.ForIssue, "prod", nil)
+	expect.Error(t, err, "more than 8 certificates")
 }
 
 func FuzzKeyProof(f *testing.F) {

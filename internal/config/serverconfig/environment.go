@@ -39,4 +39,6 @@ type Environment struct {
 	ProbeMachine func(ctx context.Context, address string) ([]*x509.Certificate, error)
 	Kubernetes   kubernetes.Interface
 	Dynamic      dynamic.Interface
+	// JoinSweep is how often the records of ended instances are removed.
+	JoinSweep time.Duration
 }

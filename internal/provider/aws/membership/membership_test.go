@@ -138,6 +138,12 @@ func TestARolesPatternCoversOnlyItsNameInItsAccount(t *testing.T) {
 	}
 }
 
+func TestNoPatternCoversEveryRoleOfAnAccount(t *testing.T) {
+	for _, pattern := range []string{"*", "**", "nodes/*"} {
+		expect.Error(t, new(membership.Role).UnmarshalText([]byte("arn:aws:iam::111122223333:role/"+pattern)), "would match every role")
+	}
+}
+
 func TestANameThatSeveralInstancesHaveHad(t *testing.T) {
 	s := newScene()
 	ended, twin := s.instance, s.instance

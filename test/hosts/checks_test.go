@@ -3,6 +3,7 @@
 package hosts
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/test/vpc"
 )
 
@@ -106,6 +108,15 @@ func (c *cluster) awaitVerified() {
 	c.awaitVerdict("ok")
 	c.awaitLogsAndExec()
 	c.awaitTop()
+}
+
+// awaitWithout repeats a script until it succeeds and its output lacks text. `! script | grep` would also pass when the script fails.
+func awaitWithout(m *vpc.Machine, script, text string) {
+	m.T.Helper()
+	m.Await("`"+script+"` on "+m.Name, func() error {
+		result := m.Try(script)
+		return cmp.Or(result.Err(), expect.True(!strings.Contains(result.Stdout, text), "no "+text))
+	})
 }
 
 // issuedThrough returns the door of each certificate that any server has issued to a node.

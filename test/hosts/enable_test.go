@@ -10,7 +10,10 @@ import (
 	"github.com/kubeletca/kubelet-ca/test/vpc"
 )
 
-const enable = "kubelet-ca enable --api-server --controller-manager --yes"
+const (
+	enable      = "kubelet-ca enable --api-server --controller-manager --yes"
+	findOwnFlag = "grep 'max-requests-inflight=401 # by hand' /etc/kubernetes/manifests/kube-apiserver.yaml"
+)
 
 // fromLaptop runs a script as a user whom the first host's firewall lets reach only the API server and AWS.
 func (c *cluster) fromLaptop(script string) lab.Result {
@@ -58,6 +61,15 @@ func TestEnableOnAWS(t *testing.T) {
 	vpc.RunFirst(t, vpc.Newest, func(v *vpc.VPC) {
 		c := newCluster(v)
 		c.turnOnAndOff(c.launch(vpc.Worker), c.launch(vpc.Worker), vpc.ClusterName, "role/nodes", "role/control-plane")
+
+		// TestMachines does this with no AWS.
+		c.Step("with no fault, one run does it all")
+		c.first.Until("kubectl top node --no-headers | grep --count Mi", "3")
+		stopWatch := c.watchMetrics()
+		c.Must(c.fromLaptop("kubelet-ca enable --api-server --yes").Err())
+		c.awaitVerified()
+		c.Step("%s", stopWatch())
+		c.first.Sh(findOwnFlag)
 	})
 }
 
@@ -92,6 +104,7 @@ func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, name string, propos
 	c.Step("a kubelet that cannot start with the setting is put back")
 	const fault = "/run/systemd/system/kubelet.service.d/fault.conf"
 	worker.Put(fault, "[Service]\nExecStartPre=/bin/sh -c '! grep rotate-server /etc/default/kubelet'\n")
+	c.killAt(enable, stepLine+"Set serverTLSBootstrap")
 	c.Must(c.fromLaptop(enable).Fails(worker.Name+" was put back as it was, and the rollout stopped", "did not start"))
 	worker.Sh("rm " + fault + " && systemctl daemon-reload && systemctl is-active kubelet && ! grep rotate-server /etc/default/kubelet")
 	c.awaitVerdict("self-signed")
@@ -100,25 +113,28 @@ func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, name string, propos
 	c.Step("a node that would be refused is left alone, and so are the verifiers")
 	stopWatch := c.watchMetrics()
 	c.Must(c.fromLaptop("kubelet-ca nodes deny " + refused.Name).Succeeds("Cluster: " + name))
-	c.killAt(enable, worker.Name+": changed")
+	c.killAfter(enable, worker.Name+": changed")
 	c.Must(c.fromLaptop(enable).Fails(refused.Name+", which would be refused with NODE_DENIED", "metrics-server stays as it is", "kube-apiserver stays as it is"))
 	refused.Sh("! grep rotate-server /etc/default/kubelet")
 	c.Must(c.fromLaptop("kubelet-ca nodes describe "+refused.Name+" && kubelet-ca audit verify").Succeeds("self-signed", "denied as "+refused.Name, "Intact"))
 	c.Must(c.fromLaptop("kubelet-ca nodes allow --for 0 " + refused.Name).Err())
 
 	c.Step("a kube-apiserver that cannot start with its flag is put back")
-	for _, step := range []string{"Give certificates", "Roll the Deployment"} {
-		c.killAt(enable, "Step . of .: "+step)
-	}
+	c.killAfter(enable, stepLine+"Give certificates")
+	c.killAfter(enable, stepLine+"Roll the Deployment")
+	c.killAt(enable, stepLine+"Have kube-apiserver verify")
 	c.Must(c.fromLaptop(enable+" --api-server-ca /absent.crt").Fails("was put back as it was", "kube-apiserver did not come back", "/absent.crt"))
-	c.first.Until("! grep absent /etc/kubernetes/manifests/* && ! " + kubectl + "get configmap kubeadm-config --output yaml | grep absent")
+	awaitWithout(c.first, "cat /etc/kubernetes/manifests/*; "+kubectl+"get configmap kubeadm-config --output yaml", "absent")
 
-	c.Step("killed while kube-apiserver restarts, it finishes when run again")
-	c.killAt(enable, "Step . of .: Give kube-apiserver")
+	c.Step("killed at each step on the control plane, it finishes when run again")
+	for _, step := range []string{"Give kube-apiserver", "Stop kube-controller-manager"} {
+		c.killAfter(enable, stepLine+step)
+		c.killAt(enable, stepLine+step+".* in the ConfigMap")
+	}
 	c.Must(c.fromLaptop(enable).Err())
 	c.awaitVerified()
 	c.Step("%s", stopWatch())
-	c.first.Sh("grep 'max-requests-inflight=401 # by hand' /etc/kubernetes/manifests/kube-apiserver.yaml")
+	c.first.Sh(findOwnFlag)
 	c.Await("a report with no warning", func() error {
 		return c.fromLaptop("kubelet-ca doctor").Succeeds(" 0 warned, 0 failed, 0 could not run")
 	})
@@ -140,13 +156,28 @@ func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, name string, propos
 	}
 }
 
-// killAt kills a command once it has printed a line, and any step that the line announces has had a moment to make its Pod.
-func (c *cluster) killAt(command, line string) {
+// stepLine matches the start of the line that announces a step.
+const stepLine = "Step . of .: "
+
+// killAt kills a command as soon as it has printed a line that matches pattern.
+func (c *cluster) killAt(command, pattern string) {
 	c.T.Helper()
-	c.Must(c.fromLaptop(command + ` &>log </dev/null & pid=$!
-		until grep -q '` + line + `' log; do kill -0 $pid || { cat log; exit 1; }; sleep 0.1; done
-		for _ in 1 2 3 4 5; do ` + kubectl + `get pods --selector app.kubernetes.io/name=kubelet-ca-task --output name </dev/null | grep -q . && break; done
-		kill -KILL $pid`).Err())
+	c.kill(command, pattern, "")
+}
+
+// killAfter is killAt, once the step has had a moment to make its Pod.
+func (c *cluster) killAfter(command, pattern string) {
+	c.T.Helper()
+	c.kill(command, pattern, "for _ in 1 2 3 4 5; do "+kubectl+"get pods --selector app.kubernetes.io/name=kubelet-ca-task --output name </dev/null | grep -q . && break; done")
+}
+
+func (c *cluster) kill(command, pattern, pause string) {
+	c.T.Helper()
+	// A plan's last step is one write, so the command may end before the signal comes.
+	c.Must(c.fromLaptop(`exec 3< <(exec ` + command + ` 2>&1 </dev/null); pid=$! pattern='` + pattern + `' line=
+		until [[ $line =~ $pattern ]]; do read -r line <&3; echo "$line"; done
+		` + pause + `
+		kill -KILL $pid || [[ $line == *'in the ConfigMap'* ]]`).Err())
 }
 
 // runInsecureMetricsServer applies what metrics-server's own manifest has, made from the chart's.

@@ -40,7 +40,7 @@ func TestJoin(t *testing.T) {
 		follow(c.first, "rotation.md", "no-agent")
 		c.first.Sh("kubelet-ca nodes reissue " + node.Name + " --within 1s --restart-kubelets")
 		c.first.Until("kubelet-ca ca retire")
-		c.first.Until("! kubelet-ca ca bundle --pins | grep " + pin)
+		awaitWithout(c.first, "kubelet-ca ca bundle --pins", pin)
 		last := c.launchWithAgent()
 		last.Sh("hostname unbacked.example\n" + c.joinUserData("join.sh", pin))
 		c.awaitJoined(last)
@@ -71,7 +71,7 @@ func (c *cluster) awaitJoined(node *vpc.Machine) {
 	c.first.Until(kubectl + "wait node/" + node.Name + " --for condition=Ready --timeout 0s")
 	c.awaitVerified()
 	c.wantDoors(node, "join")
-	c.first.Sh(`[ -z "$(kubeadm token list)" ]`)
+	c.first.Sh(`tokens=$(kubeadm token list); [ -z "$tokens" ]`)
 	node.Sh("! grep PRIVATE /etc/kubernetes/discovery.conf && ! grep key-data /etc/kubernetes/discovery.conf")
 }
 
@@ -82,7 +82,7 @@ func (c *cluster) renewWithNoServer(node *vpc.Machine) {
 	c.first.Sh(kubectl + `patch daemonset kubelet-ca --patch '{"spec": {"template": {"spec": {"nodeSelector": {"nowhere": ""}}}}}'`)
 	c.first.Until("! pidof kubelet-ca-server")
 	node.Sh(current + " | grep agent")
-	node.Until("! " + current + " | grep agent")
+	awaitWithout(node, current, "agent")
 	node.Until("kubectl --kubeconfig /etc/kubernetes/kubelet.conf auth whoami", "system:node:"+node.Name)
 	c.first.Sh("! pidof kubelet-ca-server && " + kubectl + `patch daemonset kubelet-ca --patch '{"spec": {"template": {"spec": {"nodeSelector": {"nowhere": null}}}}}'`)
 	c.awaitServers(version)

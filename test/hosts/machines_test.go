@@ -55,7 +55,7 @@ machines:
 		c.Must(c.first.Try("kubelet-ca restart-verifiers --yes").Succeeds("Done: Restart the Deployment kube-system/metrics-server"))
 		c.awaitVerified()
 		c.T.Log(c.first.Until("kubelet-ca nodes list", "SOURCE", " ranges", " static", " aws"))
-		c.first.Until(`! kubelet-ca nodes list --output json | grep '"issuer": "kubernetes"'`)
+		awaitWithout(c.first, "kubelet-ca nodes list --output json", `"issuer": "kubernetes"`)
 		c.first.Until("grep '\"event\":\"issued' /var/lib/kubelet-ca/audit.jsonl", `"machineSource":"static","node":"`+listed.Name, `"machineSource":"ranges","node":"rack0`)
 	})
 }

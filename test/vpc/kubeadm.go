@@ -99,9 +99,11 @@ imageGCHighThresholdPercent: 100
 
 // addControllerFlag has kubeadm give a flag to this host's kube-controller-manager and kube-scheduler.
 func (m *Machine) addControllerFlag(flag string) {
-	for _, program := range []string{"kube-controller-manager", "kube-scheduler"} {
-		m.Put("/etc/kubeadm-patches/"+program+"+json.yaml", "[{op: add, path: /spec/containers/0/command/-, value: "+flag+"}]")
-	}
+	add := func(flag string) string { return "- {op: add, path: /spec/containers/0/command/-, value: " + flag + "}\n" }
+	m.Put("/etc/kubeadm-patches/kube-scheduler+json.yaml", add(flag))
+	// An elected kube-controller-manager exits while kube-apiserver is down, and starts each node's grace period anew.
+	// One that stays up would take the silence for the nodes', and mark their Pods as not ready.
+	m.Put("/etc/kubeadm-patches/kube-controller-manager+json.yaml", add(flag)+add("--node-monitor-grace-period=10m"))
 }
 
 // PrepareJoin writes JoinFile, for a worker or a control-plane host as the machine's role has it.

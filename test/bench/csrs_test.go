@@ -15,6 +15,8 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
@@ -80,7 +82,8 @@ func (t *table) rate(nodes []*lab.Applicant, s signer) float64 {
 	})
 	imposeQuotas(c.AWS)
 	list := testpki.Must(requests.List(t.Ctx(), metav1.ListOptions{}))
-	watch := testpki.Must(requests.Watch(t.Ctx(), metav1.ListOptions{ResourceVersion: list.ResourceVersion}))
+	// A busy API server ends a watch that falls behind.
+	watch := testpki.Must(watchtools.NewRetryWatcherWithContext(t.Ctx(), list.ResourceVersion, &cache.ListWatch{WatchFuncWithContext: requests.Watch}))
 	defer watch.Stop()
 	stop := s.start(list.Items)
 	var first time.Time

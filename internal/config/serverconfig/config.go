@@ -234,7 +234,7 @@ func Default() Config {
 		Log:         settings.Log{Format: settings.LogText},
 		Audit:       Audit{RotateMegabytes: 100},
 		Policy:      Policy{SourceAddress: policy.RequireSource, APIServerCert: "/etc/kubernetes/pki/apiserver.crt"},
-		CSR:         CSR{Mode: Enforce, Workers: 64, DenyAfter: 30 * time.Second},
+		CSR:         CSR{Mode: Enforce, Workers: 200, DenyAfter: 30 * time.Second},
 		Keyset:      Keyset{Store: Directory},
 		Limits:      Limits{Connections: 320, STSBudget: 550, EC2Budget: 8, EC2Batch: 200},
 	}

@@ -54,7 +54,7 @@ type Controller struct {
 
 	waiting waiting
 	listed  atomic.Bool
-	// queue has requesters. Those who were waiting when the requests were listed join it from backlog only as it runs short, so a new node goes ahead of them.
+	// queue has requesters. Those who were waiting when the requests were listed join it from backlog only when it is empty, so a new node goes ahead of them.
 	queue   workqueue.TypedDelayingInterface[string]
 	mu      sync.Mutex
 	backlog []string
@@ -99,7 +99,7 @@ func (c *Controller) setBacklog(requesters []string) {
 func (c *Controller) topUp() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for ; len(c.backlog) > 0 && c.queue.Len() < c.Workers; c.backlog = c.backlog[1:] {
+	for ; len(c.backlog) > 0 && c.queue.Len() == 0; c.backlog = c.backlog[1:] {
 		c.queue.Add(c.backlog[0])
 	}
 }

@@ -77,17 +77,21 @@ func (i Issuer) Sign(grant policy.Grant, now time.Time) (*x509.Certificate, erro
 	if err != nil {
 		return nil, fmt.Errorf("cfssl: %w", err)
 	}
-	certs, err := pkiutil.ParseCertificates(signed)
-	if err != nil {
-		return nil, fmt.Errorf("cfssl's output %w", err)
+	block, _ := pem.Decode(signed)
+	if block == nil {
+		return nil, errors.New("cfssl's output is not PEM")
 	}
-	err = i.compare(certs[0], grant, now)
+	cert, err := x509.ParseCertificate(block.Bytes)
+	if err != nil {
+		return nil, fmt.Errorf("cfssl's output: %w", err)
+	}
+	err = i.compare(cert, grant, now)
 	if _, forbidden := errors.AsType[x509.CertificateInvalidError](err); forbidden {
 		return nil, fmt.Errorf("the CA's own certificate forbids it: %w", err)
 	} else if err != nil {
 		return nil, fmt.Errorf("discarded a certificate that differs from its grant: %w", err)
 	}
-	return certs[0], nil
+	return cert, nil
 }
 
 // profileFor has one profile, the default, so that there is nothing to fall back to.

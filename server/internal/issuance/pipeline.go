@@ -7,6 +7,7 @@ package issuance
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/audit"
@@ -77,7 +78,7 @@ func (p *Pipeline) Issue(ctx context.Context, source netip.Addr, call *pb.IssueR
 
 // nameOf returns the name that a machine asks for if it has that name, and otherwise its default.
 func nameOf(m *machine.Machine, asked string) string {
-	if m.CheckNodeName(asked) == nil {
+	if slices.Contains(m.NodeNames(), asked) {
 		return asked
 	}
 	return m.DefaultName

@@ -11,6 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/aws/smithy-go/middleware"
+
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/stsproof"
 )
 
@@ -28,6 +30,13 @@ type relay struct {
 	header    http.Header
 	// date, if set, gets the time that the reply gives.
 	date *time.Time
+}
+
+// onlyDecode leaves out the SDK's steps that address, sign and retry its own request, since the relay sends another.
+func onlyDecode(stack *middleware.Stack) error {
+	stack.Build.Clear()
+	stack.Finalize.Clear()
+	return nil
 }
 
 func (r relay) Do(sdk *http.Request) (*http.Response, error) {

@@ -60,10 +60,7 @@ func New(ctx context.Context, config aws.Config, o Options) (*Verifier, error) {
 	transport.MaxIdleConns, transport.MaxIdleConnsPerHost, transport.MaxConnsPerHost = 0, maxConnections, maxConnections
 	transport.DisableCompression, transport.MaxResponseHeaderBytes = true, maxReply
 	s := &Verifier{
-		client: sts.NewFromConfig(config, func(o *sts.Options) {
-			// The relay chooses the endpoint.
-			o.Credentials, o.Retryer, o.EndpointOptions = aws.AnonymousCredentials{}, aws.NopRetryer{}, sts.EndpointResolverOptions{}
-		}),
+		client: sts.NewFromConfig(config, sts.WithAPIOptions(onlyDecode)),
 		http: &http.Client{
 			Transport:     transport,
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },

@@ -30,7 +30,7 @@ func (t *table) onACluster() {
 		})
 		imposeQuotas(c.AWS)
 		server := c.StartServer(0)
-		took := fleet.EnrolAll(nodes, 0, server.Address)
+		took := fleet.Storm(nodes, server.Address)
 		peak := t.PeakMB(server.Process)
 		server.Stop()
 		fleet.Check(nodes, c.Audit())

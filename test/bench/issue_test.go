@@ -43,7 +43,11 @@ func (t *table) enrolWithin(parts int, ca testpki.Pair, n int, interval time.Dur
 	server := fleet.StartAlone(ca, env...)
 	defer server.Stop()
 	before := t.CPU(server.Process)
-	r.took = fleet.EnrolAll(r.nodes, interval, server.Address)
+	if interval == 0 {
+		r.took = fleet.Storm(r.nodes, server.Address)
+	} else {
+		r.took = fleet.EnrolAll(r.nodes, interval, server.Address)
+	}
 	r.cpu, r.peakMB = (t.CPU(server.Process)-before)/time.Duration(n), t.PeakMB(server.Process)
 	r.sts, r.ec2 = fleet.AWS.Stats(awssim.STS), fleet.AWS.Stats(awssim.EC2)
 	fleet.Check(r.nodes, t.Read(server.StateDir+"/audit.jsonl"))

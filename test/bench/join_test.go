@@ -18,7 +18,7 @@ func (t *table) joins() {
 	nodes := fleet.LaunchJoiners(1000)
 	imposeQuotas(c.AWS)
 	before := c.AWS.Stats(awssim.EC2).Calls
-	took := fleet.EnrolAll(nodes, 0, server.Address)
+	took := fleet.Storm(nodes, server.Address)
 	calls := c.AWS.Stats(awssim.EC2).Calls - before
 	failed := len(slices.DeleteFunc(slices.Clone(nodes), func(node *lab.Applicant) bool { return node.Err == nil }))
 	fleet.Check(nodes, c.Audit())

@@ -31,7 +31,7 @@ func (t *table) replicas() {
 			}
 			imposeShare(c.AWS, 3)
 			sts, ec2 := c.AWS.Stats(awssim.STS), c.AWS.Stats(awssim.EC2)
-			spent := fleet.EnrolAll(nodes, 0, addresses...)
+			spent := fleet.Storm(nodes, addresses...)
 			stsAfter, ec2After := c.AWS.Stats(awssim.STS), c.AWS.Stats(awssim.EC2)
 			for _, server := range servers {
 				server.Stop()

@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -72,18 +73,21 @@ func (f *Fleet) Launch(n int) []*Applicant {
 }
 
 // Enrol has one node ask for its certificate, for as long as an agent's bootstrap would and then some.
-func (f *Fleet) Enrol(node *Applicant, servers ...string) { f.enrol(node, 0, servers) }
+func (f *Fleet) Enrol(node *Applicant, servers ...string) {
+	f.enrol(node, client.Config{Servers: servers})
+}
 
 // AskOnce is Enrol with one attempt.
-func (f *Fleet) AskOnce(node *Applicant, server string) { f.enrol(node, 1, []string{server}) }
+func (f *Fleet) AskOnce(node *Applicant, server string) {
+	f.enrol(node, client.Config{Servers: []string{server}, MaxAttempts: 1})
+}
 
-func (f *Fleet) enrol(node *Applicant, attempts int, servers []string) {
+func (f *Fleet) enrol(node *Applicant, config client.Config) {
 	ctx, cancel := context.WithTimeout(f.Ctx(), 5*time.Minute)
 	defer cancel()
-	ca := testpki.Must(client.New(client.Config{
-		Servers: servers, ClusterName: sandbox.Cluster, Roots: []*x509.Certificate{f.CA}, AWS: f.AWS.Config(node.Credentials), Dial: DialFrom(node.IP),
-		MaxAttempts: attempts, OnRetry: func(cause error, _ time.Duration) { node.Waits = append(node.Waits, cause) },
-	}))
+	config.ClusterName, config.Roots, config.AWS, config.Dial = sandbox.Cluster, []*x509.Certificate{f.CA}, f.AWS.Config(node.Credentials), DialFrom(node.IP)
+	config.OnRetry = func(cause error, _ time.Duration) { node.Waits = append(node.Waits, cause) }
+	ca := testpki.Must(client.New(config))
 	defer func() {
 		node.Done = time.Now()
 		f.hold(node.Chain)
@@ -112,13 +116,42 @@ func (f *Fleet) LaunchJoiners(n int) []*Applicant {
 	return nodes
 }
 
-// EnrolAll starts one node each interval, or all at once for 0, and returns the time to the last answer.
+// EnrolAll starts one node each interval, and returns the time to the last answer.
 func (f *Fleet) EnrolAll(nodes []*Applicant, interval time.Duration, servers ...string) time.Duration {
 	var running sync.WaitGroup
 	started := time.Now()
 	for i, node := range nodes {
 		time.Sleep(time.Until(started.Add(time.Duration(i) * interval)))
 		running.Go(func() { f.Enrol(node, servers...) })
+	}
+	running.Wait()
+	return time.Since(started)
+}
+
+// Storm has all nodes connect at once, and returns the time from then to the last answer. Each signs its
+// request and its proof first, since a real node does that on a processor of its own. Servers must be addresses.
+func (f *Fleet) Storm(nodes []*Applicant, servers ...string) time.Duration {
+	var running, preparing sync.WaitGroup
+	start := make(chan struct{})
+	for _, node := range nodes {
+		preparing.Add(1)
+		awaitStart := sync.OnceFunc(func() {
+			preparing.Done()
+			<-start
+		})
+		running.Go(func() {
+			defer awaitStart() // if it failed to prepare
+			f.enrol(node, client.Config{Servers: servers, LookupHost: func(_ context.Context, host string) ([]string, error) {
+				awaitStart()
+				return []string{host}, nil
+			}})
+		})
+	}
+	preparing.Wait()
+	started := time.Now()
+	for range nodes {
+		start <- struct{}{}
+		runtime.Gosched() // or the first node's next step would wait behind every other's first
 	}
 	running.Wait()
 	return time.Since(started)

@@ -99,7 +99,9 @@ imageGCHighThresholdPercent: 100
 
 // addControllerFlag has kubeadm give a flag to this host's kube-controller-manager and kube-scheduler.
 func (m *Machine) addControllerFlag(flag string) {
-	add := func(flag string) string { return "- {op: add, path: /spec/containers/0/command/-, value: " + flag + "}\n" }
+	add := func(flag string) string {
+		return "- {op: add, path: /spec/containers/0/command/-, value: " + flag + "}\n"
+	}
 	m.Put("/etc/kubeadm-patches/kube-scheduler+json.yaml", add(flag))
 	// An elected kube-controller-manager exits while kube-apiserver is down, and starts each node's grace period anew.
 	// One that stays up would take the silence for the nodes', and mark their Pods as not ready.

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -44,4 +45,29 @@ func TestANewNodeGoesAheadOfABacklogAndNoAbandonedRequestIsSigned(t *testing.T) 
 	before, _, _ := strings.Cut(c.Audit(), `"object":"new"`)
 	expect.OK(t, expect.True(strings.Count(before, `"door":"csr"`) < nodes/2, "the new node to go ahead of most"))
 	expect.Equal(t, strings.Count(c.Audit(), `"door":"csr"`), nodes+1)
+}
+
+func TestNoMoreRequestsAreAnsweredAtOnceThanThereAreWorkers(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	c.Config.CSR.Workers = 2
+	const nodes = 12
+	for i := range nodes {
+		expect.OK(t, c.api.Tracker().Add(kubeletCSR(fmt.Sprint("csr", i), c.Launch(), madeAgo(time.Minute))))
+	}
+	// A certificate is audited before it is written, so the log shows how many are under way.
+	var written, ahead atomic.Int64
+	c.api.PrependReactor("update", "certificatesigningrequests", func(action k8stesting.Action) (bool, runtime.Object, error) {
+		if action.GetSubresource() == "approval" {
+			time.Sleep(20 * time.Millisecond) // a slow API server, which gives the others time to get ahead
+			ahead.Store(max(ahead.Load(), int64(strings.Count(c.Audit(), `"door":"csr"`))-written.Add(1)+1))
+		}
+		return false, nil, nil
+	})
+	c.AWS.Set(awssim.EC2, awssim.Behavior{Latency: 100 * time.Millisecond})
+	c.restart()
+	for i := range nodes {
+		c.awaitIssued(fmt.Sprint("csr", i))
+	}
+	expect.OK(t, expect.True(ahead.Load() <= 2, "no more requests to be answered at once than there are workers"))
 }

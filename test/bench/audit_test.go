@@ -44,8 +44,10 @@ func (t *table) auditLog() {
 	ca, path := testpki.CA("kubernetes"), t.T.TempDir()+"/audit.jsonl"
 	fleet := t.NewFleet(t.StartAWS(), ca.Cert)
 	server := fleet.StartAlone(ca, "KUBELET_CA_AUDIT_FILE="+path)
-	fleet.Enrol(fleet.Launch(1)[0], server.Address)
+	nodes := fleet.Launch(1)
+	fleet.Enrol(nodes[0], server.Address)
 	server.Stop()
+	fleet.Check(nodes, t.Read(path))
 	lines := strings.Split(strings.TrimSpace(t.Read(path)), "\n")
 	t.writeLog(path, *history.Decode([]byte(lines[len(lines)-1])))
 	t.Step("the log has %s", t.Shell("du -ch "+path+"* | tail -1"))

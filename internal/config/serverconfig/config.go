@@ -140,7 +140,7 @@ type STS struct {
 // CSR configures the CSR controller.
 type CSR struct {
 	Mode            CSRMode                 `key:"mode" help:"observe: only log. issue: never deny. enforce: issue and deny"`
-	Workers         int                     `key:"workers" help:"requests answered at once"`
+	Workers         int                     `key:"workers" help:"requests answered at once; three times as many are looked up"`
 	DenyAfter       time.Duration           `key:"denyAfter" help:"how long a source of machines or a pod's status may lag behind a request before it is denied"`
 	VirtualKubelets []policy.VirtualKubelet `key:"virtualKubelets" help:"service accounts that run virtual kubelets"`
 }
@@ -234,7 +234,7 @@ func Default() Config {
 		Log:         settings.Log{Format: settings.LogText},
 		Audit:       Audit{RotateMegabytes: 100},
 		Policy:      Policy{SourceAddress: policy.RequireSource, APIServerCert: "/etc/kubernetes/pki/apiserver.crt"},
-		CSR:         CSR{Mode: Enforce, Workers: 200, DenyAfter: 30 * time.Second},
+		CSR:         CSR{Mode: Enforce, Workers: 64, DenyAfter: 30 * time.Second},
 		Keyset:      Keyset{Store: Directory},
 		Limits:      Limits{Connections: 320, STSBudget: 550, EC2Budget: 8, EC2Batch: 200},
 	}

@@ -41,6 +41,12 @@ func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSig
 	if c.Mode == serverconfig.Observe {
 		return c.observe(request, grant, err, n), nil
 	}
+	select {
+	case c.answering <- struct{}{}:
+		defer func() { <-c.answering }()
+	case <-ctx.Done():
+		return 0, ctx.Err()
+	}
 	if err == nil {
 		err = c.issue(ctx, request, grant, record, n)
 	}

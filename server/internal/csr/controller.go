@@ -30,6 +30,8 @@ const (
 	firstRetry, longestRetry = 250 * time.Millisecond, 15 * time.Second
 	answerTimeout            = 30 * time.Second
 	never                    = 100 * 365 * 24 * time.Hour
+	// lookAhead is how many requests are taken up for each that may be answered. The rest fill the inventory's next call.
+	lookAhead = 3
 )
 
 // Pipeline is the part of issuance that the controller uses.
@@ -54,6 +56,8 @@ type Controller struct {
 
 	waiting waiting
 	listed  atomic.Bool
+	// answering has a slot for each request that is being signed or written.
+	answering chan struct{}
 	// queue has requesters. Those who were waiting when the requests were listed join it from backlog only when it is empty, so a new node goes ahead of them.
 	queue   workqueue.TypedDelayingInterface[string]
 	mu      sync.Mutex
@@ -62,7 +66,7 @@ type Controller struct {
 
 // Run answers requests until ctx ends.
 func (c *Controller) Run(ctx context.Context) {
-	c.queue = workqueue.NewTypedDelayingQueue[string]()
+	c.queue, c.answering = workqueue.NewTypedDelayingQueue[string](), make(chan struct{}, c.Workers)
 	context.AfterFunc(ctx, c.queue.ShutDown)
 	var running sync.WaitGroup
 	running.Go(func() { watcher{c}.run(ctx) })
@@ -72,7 +76,7 @@ func (c *Controller) Run(ctx context.Context) {
 			loop.Reconcile(ctx, c.Log, "recording other signers' certificates", time.Second, nil, c.Witness.record)
 		}
 	})
-	for range c.Workers {
+	for range lookAhead * c.Workers {
 		running.Go(func() {
 			for c.next(ctx) {
 			}

@@ -139,7 +139,7 @@ func (s *Verifier) Verify(ctx context.Context, claim Claim, binding stsproof.Bin
 	defer cancel()
 	leave, err := s.pacer.Enter(queueing)
 	if err != nil {
-		return "", tooMany()
+		return "", tooMany().Because(err)
 	}
 	defer leave()
 	return s.send(ctx, s.relayTo(s.routes[claim.proof.GetStsHost()].endpoint, claim.proof, binding))
@@ -155,7 +155,7 @@ func (s *Verifier) send(ctx context.Context, call relay) (string, error) {
 		turn := s.pacer.Reserve()
 		if turn.Delay() > maxQueueing {
 			turn.Cancel()
-			return "", cmp.Or(last, tooMany())
+			return "", cmp.Or[error](last, tooMany())
 		}
 		wait := turn.Delay()
 		if attempt > 1 {
@@ -175,7 +175,9 @@ func (s *Verifier) send(ctx context.Context, call relay) (string, error) {
 	}
 }
 
-func tooMany() error { return refusal.New(refusal.Overloaded, "too many requests are waiting for STS") }
+func tooMany() *refusal.Error {
+	return refusal.New(refusal.Overloaded, "too many requests are waiting for STS")
+}
 
 func sleep(ctx context.Context, d time.Duration) error {
 	if d <= 0 {

@@ -140,7 +140,7 @@ type STS struct {
 // CSR configures the CSR controller.
 type CSR struct {
 	Mode            CSRMode                 `key:"mode" help:"observe: only log. issue: never deny. enforce: issue and deny"`
-	Workers         int                     `key:"workers" help:"requests answered at once; three times as many are looked up"`
+	Workers         int                     `key:"workers" help:"requests answered at once; unless it is 1, three times as many are looked up"`
 	DenyAfter       time.Duration           `key:"denyAfter" help:"how long a source of machines or a pod's status may lag behind a request before it is denied"`
 	VirtualKubelets []policy.VirtualKubelet `key:"virtualKubelets" help:"service accounts that run virtual kubelets"`
 }

@@ -76,7 +76,11 @@ func (c *Controller) Run(ctx context.Context) {
 			loop.Reconcile(ctx, c.Log, "recording other signers' certificates", time.Second, nil, c.Witness.record)
 		}
 	})
-	for range lookAhead * c.Workers {
+	takers := lookAhead * c.Workers
+	if c.Workers == 1 {
+		takers = 1 // so that requests can still be answered strictly in order
+	}
+	for range takers {
 		running.Go(func() {
 			for c.next(ctx) {
 			}

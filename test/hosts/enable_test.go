@@ -84,6 +84,7 @@ func TestEnableWithoutAWS(t *testing.T) {
 // turnOnAndOff runs enable and disable under a metrics-server that is running, with faults on the way.
 // The values must have the cluster's name, and what is proposed.
 func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, name string, proposed ...string) {
+	c.first.PatientWithNodes = true
 	c.init()
 	c.first.Sh(`sed -i 's|^\( *- \)kube-apiserver$|&\n\1--max-requests-inflight=401 # by hand|' /etc/kubernetes/manifests/kube-apiserver.yaml`)
 	c.first.Until("pgrep --full '^kube-apiserver --max-requests' && " + kubectl + "get --raw /readyz")

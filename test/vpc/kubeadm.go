@@ -103,9 +103,11 @@ func (m *Machine) addControllerFlag(flag string) {
 		return "- {op: add, path: /spec/containers/0/command/-, value: " + flag + "}\n"
 	}
 	m.Put("/etc/kubeadm-patches/kube-scheduler+json.yaml", add(flag))
-	// An elected kube-controller-manager exits while kube-apiserver is down, and starts each node's grace period anew.
-	// One that stays up would take the silence for the nodes', and mark their Pods as not ready.
-	m.Put("/etc/kubeadm-patches/kube-controller-manager+json.yaml", add(flag)+add("--node-monitor-grace-period=10m"))
+	patch := add(flag)
+	if m.PatientWithNodes {
+		patch += add("--node-monitor-grace-period=10m")
+	}
+	m.Put("/etc/kubeadm-patches/kube-controller-manager+json.yaml", patch)
 }
 
 // PrepareJoin writes JoinFile, for a worker or a control-plane host as the machine's role has it.

@@ -42,6 +42,10 @@ const (
 
 // A Machine is one host. Most stand for an EC2 instance.
 type Machine struct {
+	// PatientWithNodes, if set before Init, keeps kube-controller-manager from marking nodes NotReady after kube-apiserver
+	// has been down. An elected one would have exited meanwhile, and started each node's grace period anew.
+	PatientWithNodes bool
+
 	*VPC
 	// Name is its host name and its Node's name.
 	Name, IP string

@@ -29,7 +29,7 @@ type Request struct {
 	// NodeName is the instance's private DNS name by default. The other names always come from EC2.
 	NodeName string
 	// Held has the kubelet's client certificate, and the last serving certificate.
-	// Once the node is Ready, the server wants proof of one of their keys. The first four are used.
+	// Once the instance has been a Node, the server wants proof of one of their keys. The first four are used.
 	Held []KeyPair
 }
 

@@ -153,6 +153,11 @@ func TestANameThatTwoAccountsBackIsRefused(t *testing.T) {
 	unseen := c.Launch()
 	c.editNode(unseen.PrivateDNSName, func(node *corev1.Node) { node.Spec.ProviderID = "aws:///a/" + other.launch(unseen.IP().String()).ID })
 	c.want("waiting EC2_UNAVAILABLE", unseen.PrivateDNSName, unseen.IP().String())
+	_, err = c.Issue(unseen.Credentials, client.Request{})
+	expect.Error(t, err, "EC2_UNAVAILABLE")
+
+	// Nor does a restart during the outage.
+	c.lead().want("waiting EC2_UNAVAILABLE | "+otherAccount, first.PrivateDNSName, first.IP().String())
 
 	other.Set(awssim.EC2, awssim.Behavior{})
 	other.Update(twin.ID, func(in *awssim.Instance) { in.State = "terminated" })

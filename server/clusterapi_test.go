@@ -20,6 +20,7 @@ import (
 	k8stesting "k8s.io/client-go/testing"
 	"sigs.k8s.io/yaml"
 
+	"github.com/kubeletca/kubelet-ca/internal/provider/clusterapi"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
@@ -193,4 +194,31 @@ func TestAHangingManagementClusterKeepsNoWorker(t *testing.T) {
 		c.file(fmt.Sprint("m", i), "192.0.2.1")
 	}
 	c.want("issued", "gpu1", "gpu1")
+}
+
+func TestNoRangeAnswersForAMachineThatWasDeleted(t *testing.T) {
+	t.Parallel()
+	m := newManagement(t, "v1beta2", "machines: {ranges: [{nodeNames: ['*'], cidrs: [192.0.2.0/24]}]}")
+	m.add("stays", "", "192.0.2.9")
+	m.add("m-asked", "", "asked", "192.0.2.1")
+	m.add("m-quiet", "", "quiet", "192.0.2.2")
+	m.list("quiet", "192.0.2.2")
+	m.lead().want("issued", "asked", "192.0.2.1")
+	expect.Eventually(t, func() error {
+		return expect.True(m.recordOf("quiet").Former != nil, "a record of a node that has not asked")
+	})
+	for _, name := range []string{"m-asked", "m-quiet"} {
+		expect.OK(t, m.api.Dynamic.Tracker().Delete(m.machines, "default", name))
+	}
+	m.list("asked", "192.0.2.1")
+	m.deny("m-asked")
+	m.lead().want("denied NODE_DENIED | m-asked", "asked", "192.0.2.1")
+	m.want("waiting MACHINE_NOT_LISTED | m-quiet | kubelet-ca nodes release quiet", "quiet", "192.0.2.2")
+	m.release("quiet")
+	m.want("issued", "quiet", "192.0.2.2")
+
+	// An operator who takes the source out of the config has chosen the ranges.
+	m.allow(0, "m-asked")
+	m.Config.Machines.ClusterAPI = clusterapi.Config{}
+	m.lead().want("issued", "asked", "192.0.2.1")
 }

@@ -1,11 +1,13 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube/noderecord"
 	"github.com/kubeletca/kubelet-ca/server/internal/csr"
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
@@ -56,6 +58,7 @@ func (s *Server) lead(ctx context.Context) {
 		controller := csr.Controller{
 			CSR: s.config.CSR, Client: s.api.Client, Policy: s.policy, Machines: s.machines, Nodes: s.view, Metrics: s.metrics, Log: s.log, Now: s.env.Now,
 			Pipeline: csrPipeline{s.pipeline, s.signer, s.recorder}, Witness: &csr.Witness{Log: s.audit, Keeper: s.keeper, Now: s.env.Now},
+			Takeovers: &csr.Takeovers{Nodes: s.view, Records: noderecord.Store{Client: s.api.Client, Namespace: s.config.Namespace}, Deny: s.admin.DenyTakenOver, Now: s.env.Now},
 		}
 		controller.Run(ctx)
 	})
@@ -72,17 +75,23 @@ func (s *Server) lead(ctx context.Context) {
 		loop.Reconcile(ctx, s.log, "pruning old Leases", time.Hour, nil, func(ctx context.Context) error { return s.leases().Prune(ctx, s.clock.Now()) })
 	})
 	running.Go(func() { s.surveyKubelets(ctx) })
-	if s.config.Join.IsOn() {
+	if len(s.config.NodeRoles) > 0 || s.config.Join.IsOn() {
 		running.Go(func() { s.keepJoinRecords(ctx) })
 	}
-	if ranges := s.machines.Ranges; ranges != nil && s.config.CSR.Mode != serverconfig.Observe {
+	if s.machines.Ranges != nil && s.config.CSR.Mode != serverconfig.Observe {
 		running.Go(func() {
-			loop.Reconcile(ctx, s.log, "ending holds on addresses", time.Minute, s.view.Moved(), func(ctx context.Context) error {
-				defer loop.Pause(ctx, time.Second) // each round lists every hold, and some Nodes' addresses change all the time
-				return ranges.Sweep(ctx)
-			})
+			loop.Reconcile(ctx, s.log, "ending holds on addresses", time.Minute, s.view.Moved(), s.sweepRanges)
 		})
 	}
+}
+
+func (s *Server) sweepRanges(ctx context.Context) error {
+	defer loop.Pause(ctx, cmp.Or(s.env.SweepPause, time.Second)) // each round lists every hold, and some Nodes' addresses change all the time
+	keys, err := s.keeper.Require()
+	if err != nil {
+		return err
+	}
+	return s.machines.Sweep(ctx, keys.Orders.Terms(s.env.Now(), s.config.Lifetime))
 }
 
 // followKeyset does work after each change of the keyset, and again at intervals in case someone undid it.

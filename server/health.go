@@ -35,6 +35,7 @@ func (s *Server) checks() []health.Check {
 			Known: func() error { return because(unaudited, s.audit.Failure()) },
 			Try:   func(context.Context) error { return because(unaudited, s.audit.Check()) },
 		},
+		{Part: health.Keyset, Outside: always, Try: func(context.Context) error { return because("the keyset cannot be read", s.keeper.Unseen()) }},
 		{Part: health.TLS, Known: func() error { return s.identity.check(s.env.Now()) }},
 		{
 			Part: health.Cluster, Outside: always, Wake: &s.view.ContactChanged,

@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/kube/joined"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/server/internal/health"
@@ -21,7 +20,7 @@ import (
 func (s *Server) newJoiner() *issuance.Joiner {
 	joiner := &issuance.Joiner{Pipeline: s.pipeline}
 	if s.config.Join.IsOn() {
-		joiner.Machines, joiner.Records = s.provider, joined.Store{Client: s.api.Client, Namespace: s.config.Namespace}
+		joiner.Machines = s.provider
 		joiner.CA = &issuance.ClientCA{Cluster: s.view, Now: s.env.Now}
 		joiner.CA.CertFile, joiner.CA.KeyFile = s.config.JoinCA()
 	}
@@ -64,7 +63,7 @@ func (s *Server) apiServerCAs() []*x509.Certificate {
 
 // keepJoinRecords runs until ctx ends.
 func (s *Server) keepJoinRecords(ctx context.Context) {
-	ledger := &joins.Ledger{Records: s.joiner.Records, Machines: s.provider, Cluster: s.view, Log: s.log, Now: s.env.Now}
+	ledger := &joins.Ledger{Records: s.pipeline.History.Records, Machines: s.provider, Cluster: s.view, Log: s.log, Now: s.env.Now}
 	var running sync.WaitGroup
 	defer running.Wait()
 	running.Go(func() {
@@ -72,7 +71,7 @@ func (s *Server) keepJoinRecords(ctx context.Context) {
 	})
 	_ = s.view.Wait(ctx) // or else a later round finds the Nodes
 	loop.Reconcile(ctx, s.log, "recording the instances that have joined", 10*time.Second, s.view.Moved(), func(ctx context.Context) error {
-		defer loop.Pause(ctx, time.Second) // some Nodes' addresses change all the time
+		defer loop.Pause(ctx, cmp.Or(s.env.SweepPause, time.Second)) // some Nodes' addresses change all the time
 		return ledger.RecordNodes(ctx)
 	})
 }

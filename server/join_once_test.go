@@ -14,7 +14,6 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
@@ -179,7 +178,7 @@ func TestOnlyARejoinOpensTheDoorAgainAndOnlyOnce(t *testing.T) {
 	expect.OK(t, c.allowRejoin(time.Hour, old.ID))
 	c.deny(old.ID)
 	c.wantJoin(old, "NODE_DENIED")
-	wantRefusal(t, c.allowRejoin(time.Hour, old.ID), refusal.NodeDenied, "--for 0")
+	wantRefusal(t, c.allowRejoin(time.Hour, old.ID), refusal.NodeDenied, "nodes allow NODE")
 	c.allow(0, old.ID)
 	c.wantJoin(old, "joined")
 
@@ -191,7 +190,7 @@ func TestOnlyARejoinOpensTheDoorAgainAndOnlyOnce(t *testing.T) {
 	wantRefusal(t, newCluster(t).start().allowRejoin(time.Hour, old.ID), refusal.StepNotPossible, "join.roles")
 }
 
-// inStep makes two readers of a join's record both read it before either goes on.
+// inStep makes two writers of a join's record both read it before either writes.
 type inStep struct {
 	kubernetes.Interface
 	read *sync.WaitGroup
@@ -218,37 +217,28 @@ func (s coordinationInStep) Leases(namespace string) typedcoordinationv1.LeaseIn
 	return leasesInStep{s.CoordinationV1Interface.Leases(namespace), s.read}
 }
 
-func (s leasesInStep) Get(ctx context.Context, name string, o metav1.GetOptions) (*coordinationv1.Lease, error) {
-	lease, err := s.LeaseInterface.Get(ctx, name, o)
-	if strings.HasPrefix(name, "kubelet-ca-join-") {
+func (s leasesInStep) wait(lease *coordinationv1.Lease) {
+	if strings.HasPrefix(lease.Name, "kubelet-ca-join-") {
 		s.read.Done()
 		s.read.Wait()
 	}
-	return lease, err
 }
 
-// checkVersions has the stand-in refuse a stale update of a Lease, as a real API server does.
-func (c *cluster) checkVersions() {
-	var mu sync.Mutex
-	c.api.PrependReactor("update", "leases", func(action k8stesting.Action) (bool, runtime.Object, error) {
-		mu.Lock()
-		defer mu.Unlock()
-		lease := action.(k8stesting.UpdateAction).GetObject().(*coordinationv1.Lease)
-		lease.Namespace = action.GetNamespace()
-		stored, err := c.api.Tracker().Get(action.GetResource(), lease.Namespace, lease.Name)
-		if err == nil && stored.(*coordinationv1.Lease).ResourceVersion != lease.ResourceVersion {
-			return true, nil, apierrors.NewConflict(action.GetResource().GroupResource(), lease.Name, errors.New("it has changed"))
-		}
-		lease.ResourceVersion += "1"
-		return true, lease, c.api.Tracker().Update(action.GetResource(), lease, lease.Namespace)
-	})
+func (s leasesInStep) Create(ctx context.Context, lease *coordinationv1.Lease, o metav1.CreateOptions) (*coordinationv1.Lease, error) {
+	s.wait(lease)
+	return s.LeaseInterface.Create(ctx, lease, o)
+}
+
+func (s leasesInStep) Update(ctx context.Context, lease *coordinationv1.Lease, o metav1.UpdateOptions) (*coordinationv1.Lease, error) {
+	s.wait(lease)
+	return s.LeaseInterface.Update(ctx, lease, o)
 }
 
 func TestOfTwoKeysThatAskAtOnceOneJoins(t *testing.T) {
 	t.Parallel()
 	c := newJoinable(t)
 	var read sync.WaitGroup
-	c.checkVersions()
+	c.api.CheckVersions()
 	c.Env.Kubernetes = inStep{c.api, &read}
 	c.start()
 	node := c.Launch(testbed.JustStarted)

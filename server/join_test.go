@@ -167,8 +167,8 @@ func TestNobodyJoinsWithoutAJoinRole(t *testing.T) {
 	c.Config.Join.Roles = []membership.Role{{Partition: "aws", Account: sandbox.Account, Name: "joiners-*"}}
 	joiner := c.Launch(testbed.JustStarted, func(in *awssim.Instance) { in.Role = "joiners-1" })
 	c.restart().wantJoin(c.Launch(testbed.JustStarted), "ROLE_NOT_ALLOWED", "join.roles")
-	c.wantJoin(joiner, "joined")
 	c.MustIssue(joiner)
+	c.wantJoin(joiner, "joined")
 }
 
 func TestAJoinMustComeFromTheInstance(t *testing.T) {
@@ -402,4 +402,20 @@ func TestAJoinGetsOnlyWhatItMayAskFor(t *testing.T) {
 func (c *cluster) restart() *cluster {
 	c.rpc = c.Start().Admin()
 	return c
+}
+
+func TestNobodyJoinsAsAControlPlaneNodeThatAnotherHostLeft(t *testing.T) {
+	t.Parallel()
+	c := newJoinable(t)
+	heir := c.Launch(testbed.JustStarted)
+	c.register(heir.PrivateDNSName, corev1.ConditionUnknown, time.Hour, time.Hour, labelControlPlane)
+	pods := c.api.CoreV1().Pods("kube-system")
+	left := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "kubelet-ca-old"}, Spec: corev1.PodSpec{NodeName: heir.PrivateDNSName}}
+	testpki.Must(pods.Create(t.Context(), left, metav1.CreateOptions{}))
+	c.lead().wantJoin(heir, "NODE_NAME_IN_USE retry=true", "control-plane host's", "delete the Node")
+	c.deleteNode(heir.PrivateDNSName)
+	c.awaitNodes()
+	c.wantJoin(heir, "NODE_NAME_IN_USE retry=true", "still bound")
+	expect.OK(t, pods.Delete(t.Context(), left.Name, metav1.DeleteOptions{}))
+	c.wantJoin(heir, "joined")
 }

@@ -203,6 +203,8 @@ func TestAStaticMachineGetsOnlyWhatItsEntryLists(t *testing.T) {
 	c.want("denied NAME_RESERVED", "gpu1.dc.example", "10.96.0.1")
 	expect.OK(t, expect.Contains(strings.Join(c.deny("gpu2", "typo").GetNotes(), ""), "The source of gpu2 is static", "has the name typo"))
 	c.want("denied NODE_DENIED", "gpu2", "192.0.2.25")
+	c.deny("gpu1")
+	c.want("denied NODE_DENIED", "gpu1.dc.example", "192.0.2.24")
 	expect.OK(t, expect.Contains(c.Audit(), `"machineSource":"static","node":"gpu2"`))
 }
 

@@ -111,7 +111,10 @@ func (n *nodeService) GetTrustBundle(ctx context.Context, request *pb.GetTrustBu
 	if err != nil {
 		return nil, n.refuse(ctx, request, begin(ctx, audit.CheckIn), err)
 	}
-	return &pb.GetTrustBundleResponse{TrustBundle: rpc.TrustBundle(keys.Bundle(), keys.BundleChangedAt), CannotIssue: len(n.monitor.Problems()) > 0}, nil
+	return &pb.GetTrustBundleResponse{
+		TrustBundle: rpc.TrustBundle(keys.Bundle(), keys.BundleChangedAt), CannotIssue: len(n.monitor.Problems()) > 0,
+		CannotReadKeyset: n.keeper.Unseen() != nil, KeysetRevision: keys.Revision,
+	}, nil
 }
 
 func (n *nodeService) CheckIn(ctx context.Context, request *pb.CheckInRequest) (response *pb.CheckInResponse, err error) {

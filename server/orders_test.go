@@ -63,7 +63,8 @@ func TestAnOrderChangesOnlyTheNodesThatItNames(t *testing.T) {
 	c := newCluster(t).start()
 	c.deny("a", "b")
 	c.allow(time.Hour, "a", "c", "d")
-	c.wantOrders("denied [b], waived [a c d]")
+	c.wantOrders("denied [b], waived [c d]") // lifting a denial opens no waiver
+	c.allow(time.Hour, "a")
 	c.deny("c")
 	c.allow(0, "d")
 	c.wantOrders("denied [b c], waived [a]")

@@ -81,7 +81,9 @@ func TestAControlPlaneBootsFromNothingOnlyOnce(t *testing.T) {
 	c := newCluster(t)
 	down := c.failWhile("*", "*")
 	down.Store(true)
-	c.Start().MustIssue(c.Launch())
+	host := c.Launch()
+	c.withAPIServerCert(nil, host.IP().String())
+	c.Start().MustIssue(host)
 	expect.OK(t, expect.Contains(c.Audit(), `"keyCheck":"kubernetes-never-reached"`))
 
 	down.Store(false)
@@ -90,8 +92,53 @@ func TestAControlPlaneBootsFromNothingOnlyOnce(t *testing.T) {
 	saved()
 	saved() // it was written again
 	down.Store(true)
-	_, err := c.Issue(c.Launch().Credentials, client.Request{})
+	_, err := c.Issue(host.Credentials, client.Request{})
 	expect.Error(t, err, "KUBERNETES_UNAVAILABLE")
+}
+
+func TestAServerThatNeverReachedItsAPIServesOnlyTheHostThatIsFoundingIt(t *testing.T) {
+	t.Parallel()
+	for _, hasKubeconfig := range []bool{true, false} {
+		c := newCluster(t)
+		c.failWhile("*", "*").Store(true)
+		host, worker := c.Launch(), c.Launch()
+		refused := func(node testbed.Member) {
+			t.Helper()
+			_, err := c.Issue(node.Credentials, client.Request{})
+			expect.Error(t, err, "KUBERNETES_UNAVAILABLE")
+		}
+		if hasKubeconfig {
+			c.Start()
+			refused(worker)
+		} else {
+			c.Env.Kubernetes = nil
+		}
+		c.withAPIServerCert(nil, host.IP().String())
+		c.Start().MustIssue(host)
+		refused(worker)
+
+		yesterday := time.Now().Add(-24 * time.Hour)
+		expect.OK(t, os.Chtimes(c.Config.Policy.APIServerCert, yesterday, yesterday))
+		c.Start()
+		refused(host)
+	}
+}
+
+func TestAServerThatHasLostItsKubeconfigStillAsksForTheKeyProof(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	node := c.Launch()
+	own := c.Start().MustIssue(node).KeyPair
+	c.Stop()
+	c.makeReady(node)
+	c.start().Stop()
+
+	c.Env.Kubernetes = nil
+	_, err := c.Start().Issue(node.Credentials, client.Request{})
+	expect.Error(t, err, "KEY_PROOF_REQUIRED", "--kubeconfig")
+	_, err = c.Issue(c.Launch().Credentials, client.Request{})
+	expect.Error(t, err, "KUBERNETES_UNAVAILABLE", "--kubeconfig")
+	testpki.Must(c.Issue(node.Credentials, client.Request{Held: []client.KeyPair{own}}))
 }
 
 func TestAWaiverCountsOnlyWhileTheKeysetCanBeRead(t *testing.T) {
@@ -100,7 +147,6 @@ func TestAWaiverCountsOnlyWhileTheKeysetCanBeRead(t *testing.T) {
 	node := c.Launch()
 	c.makeReady(node)
 	testpki.Must(c.start().rpc.AllowNodes(t.Context(), &pb.AllowNodesRequest{All: true, Duration: durationpb.New(time.Hour)}))
-	c.MustIssue(node)
 	testpki.Write(t, filepath.Join(c.Config.StateDir, "keyset.json"), "{")
 	_, err := c.Issue(node.Credentials, client.Request{})
 	expect.Error(t, err, "KEYSET_UNAVAILABLE", "still stands")

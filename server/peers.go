@@ -2,12 +2,19 @@ package server
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
+
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/internal/rpc/nodeconn"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
@@ -84,20 +91,66 @@ func (s *Server) noOtherReachesMore(ctx context.Context, failing int) bool {
 	})
 }
 
-func (s *Server) saysItCannotIssue(ctx context.Context, address string) (cannot bool) {
-	keys := s.keeper.Current()
-	if keys == nil {
-		return false
+func (s *Server) saysItCannotIssue(ctx context.Context, address string) bool {
+	response, err := s.askPeer(ctx, address)
+	return err == nil && response.GetCannotIssue()
+}
+
+func (s *Server) askPeer(ctx context.Context, address string) (response *pb.GetTrustBundleResponse, _ error) {
+	keys, err := s.keeper.Require()
+	if err != nil {
+		return nil, err
 	}
 	dialer, err := nodeconn.New(nodeconn.Options{Servers: []string{address}, Roots: keys.Bundle(), Now: s.clock.Now})
 	if err != nil {
-		return false
+		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, peerTimeout)
 	defer cancel()
-	return dialer.Call(ctx, func(ctx context.Context, peer pb.NodeServiceClient) error {
-		response, err := peer.GetTrustBundle(ctx, &pb.GetTrustBundleRequest{})
-		cannot = response.GetCannotIssue()
+	err = dialer.Call(ctx, func(ctx context.Context, peer pb.NodeServiceClient) (err error) {
+		response, err = peer.GetTrustBundle(ctx, &pb.GetTrustBundleRequest{})
 		return err
-	}) == nil && cannot
+	})
+	return response, err
+}
+
+// newDeference returns the test by which a replica that cannot read the keyset leaves a request to another.
+// Requests share each round of questions, and the rounds are paced, or a flood could make a peer shut this replica out.
+func (s *Server) newDeference() func(context.Context) error {
+	pace := rate.NewLimiter(rate.Every(time.Second), 3)
+	rounds := &loop.Shared[struct{}, struct{}]{Read: func(ctx context.Context, _ []struct{}) (struct{}, error) {
+		var asking errgroup.Group
+		peers := s.view.OtherReplicas()
+		if len(peers) > 0 {
+			loop.Pause(ctx, pace.Reserve().Delay())
+		}
+		for _, address := range peers {
+			asking.Go(func() error { return s.checkKnowsNoMore(ctx, address) })
+		}
+		return struct{}{}, asking.Wait()
+	}}
+	return func(ctx context.Context) error {
+		_, err := rounds.Ask(ctx, struct{}{})
+		return err
+	}
+}
+
+// checkKnowsNoMore passes only if a peer cannot be reached, or says that it knows no more than this replica.
+func (s *Server) checkKnowsNoMore(ctx context.Context, address string) error {
+	response, err := s.askPeer(ctx, address)
+	if dial, failed := errors.AsType[*nodeconn.DialError](err); failed && !dial.Permanent() {
+		return nil
+	}
+	if refused, is := rpc.RefusalIn(err); is && refused.Reason == refusal.SignerUnavailable {
+		return nil // it has no keyset at all
+	}
+	switch {
+	case err != nil:
+		return fmt.Errorf("the replica at %s may be able to read it: %w", address, err)
+	case !response.GetCannotReadKeyset():
+		return fmt.Errorf("the replica at %s can read it", address)
+	case response.GetKeysetRevision() > s.keeper.Current().Revision:
+		return fmt.Errorf("the replica at %s has read a later revision", address)
+	}
+	return nil
 }

@@ -82,6 +82,9 @@ func (s *Server) Run(ctx context.Context) error {
 	public.GracefulStop()
 	socket.GracefulStop()
 	closeErr := web.Close()
+	if s.provider != nil {
+		s.view.RememberBackers(s.provider.Backers()) // the view saves them as it stops
+	}
 	stopBackground()
 	working.Wait()
 	return errors.Join(serving.Wait(), closeErr)
@@ -133,6 +136,9 @@ func (s *Server) startBackground(ctx context.Context, working *sync.WaitGroup, h
 	}
 	working.Go(func() { s.keepAuditHead(ctx) })
 	working.Go(func() { s.rememberPeers(ctx) })
+	if s.provider != nil {
+		working.Go(func() { s.rememberBackers(ctx) })
+	}
 	if s.config.Join.IsOn() {
 		working.Go(func() { s.followJoinCA(ctx) })
 	}
@@ -146,5 +152,14 @@ func (s *Server) startBackground(ctx context.Context, working *sync.WaitGroup, h
 		last, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
 		defer cancel()
 		_ = s.leases().Withdraw(last, s.config.Replica) // otherwise it runs out
+	})
+}
+
+// rememberBackers has the view save what the provider learns of shared names, until ctx ends.
+func (s *Server) rememberBackers(ctx context.Context) {
+	loop.Every(ctx, 5*time.Second, nil, func() {
+		if backers := s.provider.Backers(); len(backers) > 0 {
+			s.view.RememberBackers(backers)
+		}
 	})
 }

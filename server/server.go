@@ -22,6 +22,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/host/filelock"
 	"github.com/kubeletca/kubelet-ca/internal/host/hostnet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/joined"
 	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
@@ -33,6 +34,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
 	"github.com/kubeletca/kubelet-ca/server/internal/health"
 	"github.com/kubeletca/kubelet-ca/server/internal/issuance"
+	"github.com/kubeletca/kubelet-ca/server/internal/joins"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
 	"github.com/kubeletca/kubelet-ca/server/internal/metrics"
@@ -177,7 +179,7 @@ func (s *Server) connect(context.Context) (err error) {
 	if s.config.Machines.BeyondAWS() {
 		return errors.New("machines outside AWS ask through the Kubernetes API; give --kubeconfig")
 	}
-	s.log.Warn("running with no Kubernetes API: no CSR is answered, and no node is asked for a key proof")
+	s.log.Warn("running with no Kubernetes API: no CSR is answered, and no node can be told from one of its Pods but by its keys")
 	return nil
 }
 
@@ -186,6 +188,7 @@ func (s *Server) openMachines(ctx context.Context) (err error) {
 		if s.provider, err = s.env.OpenProvider(ctx, &s.config, s.metrics.ObserveCall); err != nil {
 			return err
 		}
+		s.provider.Recall(s.view.Backers())
 	}
 	own := sources.Cluster{Nodes: s.view, Resolver: s.env.Resolver}
 	if s.api != nil {
@@ -215,7 +218,13 @@ func (s *Server) wire() {
 	s.signer = issuance.NewSigner(s.keeper, s.recorder, s.clock.Problem)
 	s.trials = &trial.Trials{Keeper: s.keeper, Policy: s.policy, Cluster: s.view, Now: now}
 	s.monitor = health.NewMonitor(s.checks()...)
-	s.pipeline = issuance.NewPipeline(s.callers, cmp.Or[provider.Verifier](s.provider, provider.NoAgents{}), s.view, s.policy, s.signer, s.env.HostAddresses)
+	s.pipeline = &issuance.Pipeline{
+		Callers: s.callers, Verifier: cmp.Or[provider.Verifier](s.provider, provider.NoAgents{}), Cluster: s.view, Policy: s.policy, Signer: s.signer,
+		HostAddresses: s.env.HostAddresses, Defer: s.newDeference(),
+	}
+	if s.api != nil {
+		s.pipeline.History = joins.NewHistorian(joined.Store{Client: s.api.Client, Namespace: c.Namespace}, s.view)
+	}
 	s.joiner = s.newJoiner()
 	s.addons = &publish.Addons{API: s.api, Policy: s.policy, Signer: s.signer, Now: now, List: c.Addons}
 	s.admin = &admin.Service{

@@ -87,7 +87,8 @@ func TestTheCrossCertificateExcludesTheClustersOwnDomainAndRanges(t *testing.T) 
 func TestStagingWaitsUntilTheAPIServersAddressIsKnown(t *testing.T) {
 	c := newCluster(t)
 	c.failWhile("*", "*").Store(true)
-	wantBlockers(t, c.start().stage(&pb.StageCARequest{Options: dryRun()}), map[string]string{"services": "cannot exclude it"})
+	c.rpc = c.Start().Admin()
+	wantBlockers(t, c.stage(&pb.StageCARequest{Options: dryRun()}), map[string]string{"services": "cannot exclude it"})
 }
 
 func TestStagingWaitsForACAThatFailsToCrossSign(t *testing.T) {

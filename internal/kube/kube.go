@@ -1,7 +1,8 @@
 // Package kube is how the server and the admin CLI reach Kubernetes, and name what they keep there.
 //
 // The folders below read a cluster: its Nodes and verifiers (fleet), the servers (replica), the published
-// bundle (bundle), who holds which address (hold), who has joined (joined), what a kubelet serves (probe), and a Pod's flags and mounts (podspec).
+// bundle (bundle), who holds which address (hold), who has joined (joined), what is remembered of each node name (noderecord),
+// what a kubelet serves (probe), and a Pod's flags and mounts (podspec).
 package kube
 
 import (

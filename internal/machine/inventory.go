@@ -3,6 +3,7 @@ package machine
 import (
 	"context"
 	"net/netip"
+	"time"
 )
 
 // A Source is a kind of inventory. Its value is its key in the config, and its name in the audit log, metrics and JSON.
@@ -24,6 +25,8 @@ type Inventory interface {
 	Source() Source
 	// OwnedNames returns a test of whether a name is this inventory's to give. No weaker one may give such a name.
 	OwnedNames(ctx context.Context) (func(name string) bool, error)
+	// Forgets reports whether it stops owning a machine's names when the machine ends, with no change of the config.
+	Forgets() bool
 	// ByNodeName returns the one live machine that has a node name. idHint is the ID that its kubelet
 	// claims, and may be empty. It may help to find the machine, and is never evidence of the name.
 	ByNodeName(ctx context.Context, node, idHint string) (*Machine, error)
@@ -45,10 +48,20 @@ type Claim struct {
 	Node string
 	DNS  []string
 	IPs  []netip.Addr
-	// Denied reports whether an operator has denied certificates to a node.
-	Denied func(node string) bool
+	Terms
 	// DryRun is set if no certificate will follow, so nothing may be recorded.
 	DryRun bool
+}
+
+// Terms are what an inventory that keeps records must know of the server's state.
+type Terms struct {
+	Now time.Time
+	// Lifetime is that of a certificate which is signed now.
+	Lifetime time.Duration
+	// Denied reports whether an operator has denied certificates to a node.
+	Denied func(node string) bool
+	// TakenOver reports whether someone else has a node's credentials, so that its Node no longer speaks for it.
+	TakenOver func(node string) bool
 }
 
 // A Probe asks one of an inventory's services as a request would, and returns why that failed, if it did.
@@ -81,3 +94,6 @@ const (
 	// Exists means that it runs, or may run again.
 	Exists
 )
+
+// Backers has the ID of the machine that last had each name, by the Place of a Probe and then by the name.
+type Backers map[string]map[string]string

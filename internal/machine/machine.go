@@ -39,14 +39,21 @@ type Machine struct {
 	// Ranges are where it may claim further addresses, if its inventory then accepts the Claim.
 	Ranges []netip.Prefix
 
+	// Vouched is set if all of its names come from the operator or the provider, and none from the machine itself.
+	Vouched bool
+
 	// ControlPlane is set if its Node has the control plane's label, which a kubelet cannot give itself.
 	ControlPlane bool
 	// Advice, if set, tells an operator how it can get a name or address that it lacks.
 	Advice string
 }
 
-// MaxClaimed is how many addresses a machine may have from its Ranges.
-const MaxClaimed = 8
+const (
+	// MaxClaimed is how many addresses a machine may have from its Ranges at a time.
+	MaxClaimed = 8
+	// MaxCertified is how many of those it may have live certificates for, counting the ones that it has given up.
+	MaxCertified = 16
+)
 
 // NodeNames returns every name under which the machine may be a Node.
 func (m *Machine) NodeNames() []string { return slices.Concat(m.AssignedNames, m.ChosenNames) }
@@ -62,6 +69,15 @@ func (m *Machine) CheckNodeName(node string) error {
 // AllNames returns every DNS name that the machine's certificate may have.
 func (m *Machine) AllNames() []string {
 	return slices.Concat(m.AssignedNames, m.ChosenNames, m.DNSNames)
+}
+
+// OrderNames returns every name by which an operator's order may mean the machine.
+// A DNS name that nobody vouches for is left out, since it may be another Node's name.
+func (m *Machine) OrderNames() []string {
+	if m.Vouched {
+		return m.AllNames()
+	}
+	return m.NodeNames()
 }
 
 // IDIn returns the machine's ID if it is of that source, and "" if it is not or is nil.

@@ -64,13 +64,13 @@ func checkAPIRequest(a *APIRequest) (CheckedRequest, error) {
 // GrantKubelet decides a kubelet's request. It grants exactly the names asked
 // for or none, because a kubelet that is given fewer asks again at once.
 func (p *Policy) GrantKubelet(m *machine.Machine, r CheckedRequest, facts *Facts) (Grant, error) {
-	if err := facts.Orders.CheckDenied(m.NodeNames()); err != nil {
+	if err := facts.Orders.CheckDenied(m.OrderNames()); err != nil {
 		return Grant{}, err
 	}
 	if err := m.CheckNodeName(r.node); err != nil {
 		return Grant{}, err
 	}
-	if err := p.checkReserved(r.names, p.ownNames(m, facts), facts); err != nil {
+	if err := p.checkReserved(r.names, p.ownNamesOf(m, facts), facts); err != nil {
 		return Grant{}, err
 	}
 	claimed := slices.DeleteFunc(slices.Clone(r.names.IPs), func(addr netip.Addr) bool { return !inAny(m.Ranges, addr) })
@@ -80,7 +80,11 @@ func (p *Policy) GrantKubelet(m *machine.Machine, r CheckedRequest, facts *Facts
 	if err := checkSubset(r.names, Names{DNS: m.AllNames(), IPs: slices.Concat(m.Primary, m.Secondary, claimed)}, m.ID); err != nil {
 		return Grant{}, refusal.From(err).Advise(m.Advice)
 	}
-	return nodeGrant(r.Request, r.node, r.names, r.lifetimeUpTo(p.Lifetime)), nil
+	lifetime := r.lifetimeUpTo(p.Lifetime)
+	if facts.OrdersUnseen {
+		lifetime = min(lifetime, BriefLifetime)
+	}
+	return nodeGrant(r.Request, r.node, r.names, lifetime), nil
 }
 
 // lifetimeUpTo lets a request shorten its lifetime, but not lengthen it.

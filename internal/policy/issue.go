@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
@@ -16,62 +15,23 @@ type Evidence struct {
 	// Sources has the connection's address or, for loopback, the addresses of the server's host.
 	Sources []netip.Addr
 	Keys    []HeldKey
-	// Nodes has the Nodes under any of the machine's names.
-	Nodes []NodeReadiness
-	View  View
+	History
+	View View
 }
-
-// A View says how far the server's knowledge of the Nodes can be relied on.
-type View int
-
-const (
-	// Stale means that a Node may have turned Ready, or a waiver ended, unseen.
-	Stale View = iota
-	// Current means that the Nodes were read from the Kubernetes API after the request arrived.
-	Current
-	// NoCluster means that the server has never reached the Kubernetes API, as when a control plane boots from nothing.
-	NoCluster
-)
-
-// A HeldKey is the key of a genuine node certificate, which the caller has shown that it holds.
-type HeldKey struct {
-	Node string
-	// Client marks a kubelet client certificate, as against a serving one.
-	Client   bool
-	DNSNames []string
-	IssuedAt time.Time
-}
-
-// NodeReadiness is what policy needs of a Node object. Its JSON is part of the format of the server's node cache.
-type NodeReadiness struct {
-	Name    string    `json:"name"`
-	Created time.Time `json:"created"`
-	// ReadySince is zero if the Node is not Ready.
-	ReadySince time.Time `json:"readySince,omitzero"`
-}
-
-// KeyCheck says how a request got past the key proof.
-type KeyCheck string
-
-// The ways past the key proof, as the audit log names them.
-const (
-	KeyNotNeeded KeyCheck = "node-not-ready"
-	KeyClient    KeyCheck = "client-certificate"
-	KeyServing   KeyCheck = "serving-certificate"
-	KeyWaived    KeyCheck = "waived"
-	KeySkipped   KeyCheck = "kubernetes-never-reached"
-)
 
 // GrantAgent decides an agent's Issue call. All the names in the certificate come from the inventory.
 func (p *Policy) GrantAgent(m *machine.Machine, r Request, evidence *Evidence, facts *Facts) (Grant, KeyCheck, error) {
 	if err := p.checkCaller(m, evidence.Sources, facts); err != nil {
 		return Grant{}, "", err
 	}
-	keyCheck, err := p.checkKey(m, evidence, facts)
+	keyCheck, err := checkKey(m, r, evidence, facts)
 	if err != nil {
 		return Grant{}, "", err
 	}
 	grant, err := p.grantServing(m, r, facts)
+	if err == nil && facts.OrdersUnseen {
+		grant, err = tideOver(m, grant, evidence.Keys, facts.Now)
+	}
 	if err != nil {
 		return Grant{}, "", err
 	}
@@ -83,7 +43,7 @@ func (p *Policy) checkCaller(m *machine.Machine, sources []netip.Addr, facts *Fa
 	if err := p.checkSource(m, sources); err != nil {
 		return err
 	}
-	return facts.Orders.CheckDenied(m.NodeNames())
+	return facts.Orders.CheckDenied(m.OrderNames())
 }
 
 func (p *Policy) grantServing(m *machine.Machine, r Request, facts *Facts) (Grant, error) {
@@ -95,7 +55,7 @@ func (p *Policy) grantServing(m *machine.Machine, r Request, facts *Facts) (Gran
 	if err := checkSubset(r.names, names, m.ID); err != nil {
 		return Grant{}, err
 	}
-	if err := p.checkReserved(names, p.ownNames(m, facts), facts); err != nil {
+	if err := p.checkReserved(names, p.ownNamesOf(m, facts), facts); err != nil {
 		return Grant{}, err
 	}
 	return nodeGrant(r, node, names, p.Lifetime), nil
@@ -113,39 +73,6 @@ func (p *Policy) checkSource(m *machine.Machine, sources []netip.Addr) error {
 	}
 	return refusal.New(refusal.SourceMismatch, "the request came from %s, which is no primary address of %s",
 		cmp.Or(strings.Join(addrStrings(sources), " or "), "loopback"), m.ID)
-}
-
-// checkKey is the key proof. Once Pods can run on a machine they may reach its cloud credentials,
-// so from then on a request must also be signed with a key that only the node's root can read.
-func (p *Policy) checkKey(m *machine.Machine, evidence *Evidence, facts *Facts) (KeyCheck, error) {
-	names := m.NodeNames()
-	for _, key := range evidence.Keys {
-		switch {
-		case key.Client && slices.Contains(names, key.Node):
-			return KeyClient, nil
-		case key.Client:
-		// A certificate from a CSR may lack the machine's ID. Its date then tells this machine from the name's last holder.
-		case slices.Contains(key.DNSNames, m.ID), slices.Contains(names, key.Node) && !key.IssuedAt.Before(m.FirstStart):
-			return KeyServing, nil
-		}
-	}
-	if evidence.View == NoCluster {
-		return KeySkipped, nil
-	}
-	// A Node that was created, and turned Ready, before this machine first started is the last holder's.
-	i := slices.IndexFunc(evidence.Nodes, func(n NodeReadiness) bool {
-		return !n.ReadySince.IsZero() && (!n.Created.Before(m.FirstStart) || !n.ReadySince.Before(m.FirstStart))
-	})
-	switch {
-	case i < 0 && evidence.View == Current:
-		return KeyNotNeeded, nil
-	case i < 0:
-		return "", refusal.New(refusal.ClusterUnavailable, "the server cannot see whether %s is a Ready node, and the request is not signed with a node's key", m.ID)
-	case evidence.View == Current && facts.Orders.waived(names, facts.Now):
-		return KeyWaived, nil
-	}
-	return "", refusal.New(refusal.KeyProofRequired,
-		"%s is already the Ready node %s, and the request is not signed with one of that node's keys", m.ID, evidence.Nodes[i].Name)
 }
 
 func checkSubset(asked, allowed Names, owner string) error {

@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"crypto/sha256"
 	"net/netip"
 	"slices"
 	"time"
@@ -42,52 +41,13 @@ func ParseJoinRequest(clientCSR, servingCSR []byte) (r JoinRequest, err error) {
 	return r, nil
 }
 
-// A JoinRecord says that a machine has had its one join.
-type JoinRecord struct {
-	Node string
-	At   time.Time
-	// Key is the client key's. It is zero if the machine became a node in some other way.
-	Key pkiutil.Pin
-	// RejoinUntil is set while an operator lets the machine join once more.
-	RejoinUntil time.Time
-}
-
-// A NodeTrace is what a Node object, present or lately deleted, shows of who has used its name.
-type NodeTrace struct {
-	Name string
-	// LastUsed is the latest sign of a kubelet: the Node's creation, its turning Ready, or a report of its status.
-	LastUsed       time.Time
-	Ready, Deleted bool
-	// MachineID and Addresses are the kubelet's own word. Either may be empty.
-	MachineID string
-	Addresses []netip.Addr
-}
-
-// UsedBy tells a machine's own Node from one that an earlier or another holder of the name has.
-func (n *NodeTrace) UsedBy(m *machine.Machine) bool {
-	hasAddress := slices.ContainsFunc(n.Addresses, func(addr netip.Addr) bool {
-		return slices.Contains(m.Primary, addr) || slices.Contains(m.Secondary, addr)
-	})
-	switch {
-	case n.LastUsed.Before(m.FirstStart):
-		return false
-	case n.MachineID == m.ID, slices.Contains(m.AssignedNames, n.Name):
-		return true
-	case slices.Contains(m.ChosenNames, n.Name):
-		return hasAddress || n.MachineID == "" // the name may have been moved from a machine that still runs
-	}
-	// A token lets a kubelet have any name. Another network may reuse the address.
-	return hasAddress && n.MachineID == ""
-}
-
 // JoinEvidence must be read from the Kubernetes API after the request arrived.
 type JoinEvidence struct {
 	// Sources is as in Evidence.
 	Sources []netip.Addr
-	// Record is nil if the machine has none.
-	Record *JoinRecord
-	// Nodes has the Nodes that have any of the machine's names, its ID or its addresses.
-	Nodes []NodeTrace
+	History
+	// PodsLeft is set if Pods are still bound to the name of a control-plane Node that was deleted.
+	PodsLeft bool
 }
 
 // JoinKind says why a machine was let in.
@@ -117,11 +77,11 @@ func (p *Policy) GrantJoin(m *machine.Machine, r JoinRequest, evidence *JoinEvid
 	if g.Serving, err = p.grantServing(m, r.serving, facts); err != nil {
 		return JoinGrant{}, err
 	}
-	record := &JoinRecord{Node: g.Serving.Node(), At: facts.Now, Key: sha256.Sum256(r.client.csr.RawSubjectPublicKeyInfo)}
+	record := &JoinRecord{Node: g.Serving.Node(), At: facts.Now, Key: r.client.pin()}
 	if g.Kind, err = p.admit(m, record, evidence); err != nil {
 		return JoinGrant{}, err
 	}
-	if err := checkNameIsFree(m, record.Node, evidence.Nodes); err != nil {
+	if err := checkNameIsFree(m, record.Node, evidence); err != nil {
 		return JoinGrant{}, err
 	}
 	if g.Kind != RepeatedJoin {
@@ -164,11 +124,21 @@ func (p *Policy) admit(m *machine.Machine, next *JoinRecord, evidence *JoinEvide
 
 // checkNameIsFree refuses the name of another machine's Node, if that may be alive. A name that the provider
 // assigns is free once that Node is not Ready. One that a person chose may have been moved from a live machine.
-func checkNameIsFree(m *machine.Machine, node string, nodes []NodeTrace) error {
-	if slices.ContainsFunc(nodes, func(n NodeTrace) bool {
-		return n.Name == node && !n.Deleted && !n.UsedBy(m) && (n.Ready || !slices.Contains(m.AssignedNames, node))
-	}) {
-		return refusal.New(refusal.NodeNameInUse, "the Node %s is not that of %s, and may be another live machine's", node, m.ID)
+// Whoever takes a Node over gets its labels and its Pods, so a control-plane Node and its Pods must be gone first.
+func checkNameIsFree(m *machine.Machine, node string, evidence *JoinEvidence) error {
+	for _, n := range evidence.Nodes {
+		switch {
+		case n.Name != node || n.Deleted || n.UsedBy(m):
+		case n.ControlPlane:
+			return refusal.New(refusal.NodeNameInUse, "the Node %s is a control-plane host's, and not that of %s", node, m.ID).
+				Advise("If that host is gone, delete the Node.")
+		case n.Ready || !slices.Contains(m.AssignedNames, node):
+			return refusal.New(refusal.NodeNameInUse, "the Node %s is not that of %s, and may be another live machine's", node, m.ID)
+		}
+	}
+	if evidence.PodsLeft {
+		return refusal.New(refusal.NodeNameInUse, "Pods of the deleted control-plane Node %s are still bound to that name", node).
+			Advise("Wait a minute, for Kubernetes to delete them.")
 	}
 	return nil
 }

@@ -2,8 +2,10 @@ package policy
 
 import (
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 )
 
@@ -12,7 +14,7 @@ const AllNodes = "*"
 
 // Orders are an operator's exceptions. Their JSON is part of the keyset's format.
 type Orders struct {
-	// Allowed nodes need no key proof until their order ends.
+	// Allowed nodes may have one certificate without a key proof, until their order ends.
 	Allowed []Order `json:"allowed,omitempty"`
 	Denied  []Order `json:"denied,omitempty"`
 }
@@ -24,21 +26,48 @@ type Order struct {
 	Until time.Time `json:"until,omitzero"`
 }
 
+// takenOver begins the By of a denial that the server made itself.
+const takenOver = "takeover by "
+
+// Takeover is the denial of a name for which requester got a client certificate while its node was in use.
+func Takeover(node, requester string) Order { return Order{Node: node, By: takenOver + requester} }
+
 // CheckDenied refuses a node that is denied under any of its names.
 func (o Orders) CheckDenied(names []string) error {
-	for _, order := range o.Denied {
-		if slices.Contains(names, order.Node) {
-			return refusal.New(refusal.NodeDenied, "an operator has denied certificates to %s", order.Node)
-		}
+	i := slices.IndexFunc(o.Denied, func(order Order) bool { return slices.Contains(names, order.Node) })
+	if i < 0 {
+		return nil
 	}
-	return nil
+	node := o.Denied[i].Node
+	if requester, taken := strings.CutPrefix(o.Denied[i].By, takenOver); taken {
+		return refusal.New(refusal.NodeDenied, "%s got a client certificate for the name of the Node %s while that was in use", requester, node).
+			Advise("If that was the node itself joining again, run `kubelet-ca nodes allow " + node + "`. If not, see \"A token took a node's name\" in docs/runbooks.md.")
+	}
+	return refusal.New(refusal.NodeDenied, "an operator has denied certificates to %s", node)
 }
 
-// Denies reports whether a node is denied by that name.
-func (o Orders) Denies(node string) bool { return o.CheckDenied([]string{node}) != nil }
+// Denies reports whether an operator has denied a node by that name. A takeover does not count:
+// whoever has a token could cause one, in order to take the node's addresses from it.
+func (o Orders) Denies(node string) bool { return o.has(node, false) }
 
-func (o Orders) waived(names []string, now time.Time) bool {
-	return slices.ContainsFunc(o.Allowed, func(order Order) bool {
-		return now.Before(order.Until) && (order.Node == AllNodes || slices.Contains(names, order.Node))
+func (o Orders) has(node string, takeover bool) bool {
+	return slices.ContainsFunc(o.Denied, func(order Order) bool {
+		return order.Node == node && strings.HasPrefix(order.By, takenOver) == takeover
 	})
+}
+
+// Terms returns what an inventory must know, to give certificates of a lifetime now.
+func (o Orders) Terms(now time.Time, lifetime time.Duration) machine.Terms {
+	return machine.Terms{Now: now, Lifetime: lifetime, Denied: o.Denies, TakenOver: func(node string) bool { return o.has(node, true) }}
+}
+
+// waivers returns when each of the waivers ends that a machine has now.
+func (o Orders) waivers(m *machine.Machine, now time.Time) (ends []time.Time) {
+	names := m.OrderNames()
+	for _, order := range o.Allowed {
+		if now.Before(order.Until) && (order.Node == AllNodes || slices.Contains(names, order.Node)) {
+			ends = append(ends, order.Until)
+		}
+	}
+	return ends
 }

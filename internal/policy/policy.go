@@ -42,6 +42,8 @@ type Policy struct {
 type Facts struct {
 	Now    time.Time
 	Orders Orders
+	// OrdersUnseen is set if no replica can read the keyset, so that Orders may lack a denial.
+	OrdersUnseen bool
 	// APIServer has the SANs of the API server's certificate, and the address of each API server.
 	APIServer    Names
 	ServiceCIDRs []netip.Prefix

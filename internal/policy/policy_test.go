@@ -206,9 +206,18 @@ func TestKeyProof(t *testing.T) {
 	holds := func(key policy.HeldKey) func(*scene) {
 		return func(s *scene) { s.evidence.Keys = []policy.HeldKey{key} }
 	}
-	node := func(n policy.NodeReadiness) func(*scene) {
-		return func(s *scene) { s.evidence.Nodes = []policy.NodeReadiness{n} }
+	node := func(n policy.NodeTrace) func(*scene) {
+		return func(s *scene) { s.evidence.Nodes = []policy.NodeTrace{n} }
 	}
+	both := func(first, second func(*scene)) func(*scene) {
+		return func(s *scene) {
+			first(s)
+			second(s)
+		}
+	}
+	const byDHCP = "ip-10-0-0-1.dhcp.example"
+	underDHCP := node(policy.NodeTrace{Name: byDHCP, LastUsed: after, MachineID: id})
+	byID := policy.Names{DNS: []string{id}}
 	waiver := func(who string, left time.Duration) func(*scene) {
 		return func(s *scene) { s.facts.Orders.Allowed = []policy.Order{{Node: who, Until: s.facts.Now.Add(left)}} }
 	}
@@ -216,25 +225,30 @@ func TestKeyProof(t *testing.T) {
 		change func(*scene)
 		want   policy.KeyCheck
 	}{
-		"no key":                            {func(*scene) {}, refused},
-		"a Node that is not Ready":          {node(policy.NodeReadiness{Created: after}), policy.KeyNotNeeded},
-		"the Node of the name's last owner": {node(policy.NodeReadiness{Created: before, ReadySince: before}), policy.KeyNotNeeded},
-		"that Node, taken over":             {node(policy.NodeReadiness{Created: before, ReadySince: after}), refused},
-		"no API ever":                       {func(s *scene) { s.evidence.Nodes, s.evidence.View = nil, policy.NoCluster }, policy.KeySkipped},
-		"its client key":                    {holds(policy.HeldKey{Node: "ip-10-0-0-1", Client: true}), policy.KeyClient},
-		"another node's client key":         {holds(policy.HeldKey{Node: "ip-10-0-0-9", Client: true, DNSNames: []string{id}}), refused},
-		"its serving key":                   {holds(policy.HeldKey{Node: "old-name", DNSNames: []string{id}}), policy.KeyServing},
-		"its serving key from a CSR":        {holds(policy.HeldKey{Node: name, IssuedAt: after}), policy.KeyServing},
-		"the last owner's serving key":      {holds(policy.HeldKey{Node: name, IssuedAt: before}), refused},
-		"another node's serving key":        {holds(policy.HeldKey{Node: "ip-10-0-0-9", IssuedAt: after}), refused},
-		"a waiver":                          {waiver(id, time.Minute), policy.KeyWaived},
-		"a waiver for all":                  {waiver(policy.AllNodes, time.Minute), policy.KeyWaived},
-		"a waiver that ran out":             {waiver(id, -time.Minute), refused},
-		"another node's waiver":             {waiver("ip-10-0-0-9", time.Minute), refused},
+		"no key":                               {func(*scene) {}, refused},
+		"a Node that is not Ready":             {node(policy.NodeTrace{Name: name, LastUsed: after}), refused},
+		"a Node that was deleted":              {node(policy.NodeTrace{Name: name, LastUsed: after, Deleted: true}), refused},
+		"only a record":                        {func(s *scene) { s.evidence.History = policy.History{Record: &policy.JoinRecord{Node: name}} }, refused},
+		"the Node of the name's last owner":    {node(policy.NodeTrace{Name: name, LastUsed: before, Ready: true}), policy.KeyNotNeeded},
+		"a Node under DHCP's name":             {underDHCP, refused},
+		"that Node's client key":               {both(underDHCP, holds(policy.HeldKey{Node: byDHCP, Client: true})), policy.KeyClient},
+		"that key, with no such Node":          {holds(policy.HeldKey{Node: byDHCP, Client: true}), refused},
+		"the key of a Node that claims its ID": {both(node(policy.NodeTrace{Name: "rogue", LastUsed: after, MachineID: id}), holds(policy.HeldKey{Node: "rogue", Client: true})), refused},
+		"no API ever":                          {func(s *scene) { s.evidence.Nodes, s.evidence.View = nil, policy.NoCluster }, policy.KeySkipped},
+		"its client key":                       {holds(policy.HeldKey{Node: "ip-10-0-0-1", Client: true}), policy.KeyClient},
+		"another node's client key":            {holds(policy.HeldKey{Node: "ip-10-0-0-9", Client: true, Names: byID}), refused},
+		"its serving key":                      {holds(policy.HeldKey{Node: "old-name", Names: byID}), policy.KeyServing},
+		"its serving key from a CSR":           {holds(policy.HeldKey{Node: name, IssuedAt: after}), policy.KeyServing},
+		"the last owner's serving key":         {holds(policy.HeldKey{Node: name, IssuedAt: before}), refused},
+		"another node's serving key":           {holds(policy.HeldKey{Node: "ip-10-0-0-9", IssuedAt: after}), refused},
+		"a waiver":                             {waiver(id, time.Minute), policy.KeyWaived},
+		"a waiver for all":                     {waiver(policy.AllNodes, time.Minute), policy.KeyWaived},
+		"a waiver that ran out":                {waiver(id, -time.Minute), refused},
+		"another node's waiver":                {waiver("ip-10-0-0-9", time.Minute), refused},
 	} {
 		t.Run(scenario, func(t *testing.T) {
 			s := newScene()
-			s.evidence.Nodes = []policy.NodeReadiness{{Name: id, Created: after, ReadySince: after}}
+			s.evidence.Nodes = []policy.NodeTrace{{Name: id, LastUsed: after, Ready: true}}
 			tc.change(s)
 			got, err := s.issue("")
 			expect.Equal(t, got, tc.want)
@@ -245,15 +259,14 @@ func TestKeyProof(t *testing.T) {
 
 func TestOnAStaleViewOnlyAKeyProofWillDo(t *testing.T) {
 	after := newScene().instance.Launched.Add(time.Minute)
-	ready := []policy.NodeReadiness{{Name: id, Created: after, ReadySince: after}}
+	ready := []policy.NodeTrace{{Name: id, LastUsed: after, Ready: true}}
 	for scenario, tc := range map[string]struct {
 		evidence policy.Evidence
 		want     refusal.Reason
 	}{
-		"no Node":                  {policy.Evidence{}, refusal.ClusterUnavailable},
-		"a Node that is not Ready": {policy.Evidence{Nodes: []policy.NodeReadiness{{Name: id, Created: after}}}, refusal.ClusterUnavailable},
-		"a Ready Node":             {policy.Evidence{Nodes: ready}, refusal.KeyProofRequired},
-		"a key":                    {policy.Evidence{Nodes: ready, Keys: []policy.HeldKey{{DNSNames: []string{id}}}}, ""},
+		"no Node": {policy.Evidence{}, refusal.ClusterUnavailable},
+		"a Node":  {policy.Evidence{History: policy.History{Nodes: ready}}, refusal.KeyProofRequired},
+		"a key":   {policy.Evidence{History: policy.History{Nodes: ready}, Keys: []policy.HeldKey{{Names: policy.Names{DNS: []string{id}}}}}, ""},
 	} {
 		t.Run(scenario, func(t *testing.T) {
 			s := newScene()

@@ -11,7 +11,7 @@ import (
 
 // checkReserved refuses names that would let a node pose as something else.
 // own is what the requester may have although the API server has it too, and is empty for a virtual kubelet.
-func (p *Policy) checkReserved(names, own Names, facts *Facts) error {
+func (p *Policy) checkReserved(names Names, own ownNames, facts *Facts) error {
 	const onlyLabelled = "Only a control-plane host gets it: one whose Node has the label node-role.kubernetes.io/control-plane."
 	// kubeadm puts a control-plane host's own name and address in the API server's certificate.
 	for _, name := range names.DNS {
@@ -20,6 +20,10 @@ func (p *Policy) checkReserved(names, own Names, facts *Facts) error {
 		}
 		if slices.ContainsFunc(facts.APIServer.DNS, func(san string) bool { return strings.EqualFold(san, name) }) && !slices.Contains(own.DNS, name) {
 			return refusal.New(refusal.NameReserved, "the name %q is in the API server's certificate", name).Advise(onlyLabelled + " It must also be that host's own name.")
+		}
+		if san, covered := wildcardFor(name, facts.APIServer.DNS); covered && !slices.Contains(own.DNS, name) && !slices.Contains(own.vouched, name) {
+			return refusal.New(refusal.NameReserved, "the name %q is covered by %s, in the API server's certificate", name, san).
+				Advise("If the name is that machine's, list the machine in machines.static.")
 		}
 	}
 	for _, addr := range names.IPs {
@@ -32,6 +36,13 @@ func (p *Policy) checkReserved(names, own Names, facts *Facts) error {
 		}
 	}
 	return nil
+}
+
+// wildcardFor returns the SAN that covers a name without spelling it out. A wildcard stands for one label.
+func wildcardFor(name string, sans []string) (san string, covered bool) {
+	_, parent, dotted := strings.Cut(name, ".")
+	san = "*." + parent
+	return san, dotted && slices.ContainsFunc(sans, func(have string) bool { return strings.EqualFold(have, san) })
 }
 
 // Floats reports whether an address moves between control-plane hosts, so that no one of them owns it.
@@ -74,16 +85,25 @@ func inAny(prefixes []netip.Prefix, addr netip.Addr) bool {
 	return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(addr) })
 }
 
-// ownNames returns what a machine may have although the API server has it too.
-func (p *Policy) ownNames(m *machine.Machine, facts *Facts) Names {
+// ownNames are what a machine may have although the API server has it too.
+type ownNames struct {
+	Names
+	// vouched are known to be the machine's, so no client would dial the API server by them, though a wildcard covers them.
+	vouched []string
+}
+
+func (p *Policy) ownNamesOf(m *machine.Machine, facts *Facts) (own ownNames) {
+	if m.Vouched {
+		own.vouched = m.AllNames()
+	}
 	switch {
 	case runsAPIServer(m, facts):
-		return Names{DNS: m.AllNames(), IPs: slices.Concat(m.Primary, p.FloatingAddresses)}
+		own.Names = Names{DNS: m.AllNames(), IPs: slices.Concat(m.Primary, p.FloatingAddresses)}
 	case m.Source == machine.AWS:
 		// The cloud gives these to nothing else. That does not hold of a name that a person chose.
-		return Names{DNS: slices.Concat(m.AssignedNames, m.DNSNames), IPs: m.Primary}
+		own.Names = Names{DNS: slices.Concat(m.AssignedNames, m.DNSNames), IPs: m.Primary}
 	}
-	return Names{}
+	return own
 }
 
 // runsAPIServer needs more evidence the less the machine's source proves. A node of a range reports its own addresses,

@@ -78,7 +78,11 @@ func (p *Policy) GrantVirtual(v *VirtualKubelet, pod *Pod, r CheckedRequest, nod
 	if err := facts.Orders.CheckDenied([]string{r.node}); err != nil {
 		return Grant{}, err
 	}
-	if err := p.checkReserved(r.names, Names{}, facts); err != nil {
+	// Some virtual kubelets never renew, so a brief certificate would be worse than a wait.
+	if facts.OrdersUnseen {
+		return Grant{}, refusal.New(refusal.KeysetUnavailable, "the server cannot see whether %s is denied", r.node)
+	}
+	if err := p.checkReserved(r.names, ownNames{}, facts); err != nil {
 		return Grant{}, err
 	}
 	if err := checkSubset(Names{DNS: r.names.DNS}, Names{DNS: []string{r.node}}, "the virtual node "+r.node); err != nil {

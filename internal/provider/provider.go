@@ -23,6 +23,9 @@ type Provider interface {
 	CheckVerifier(ctx context.Context) (time.Time, error)
 	// Share says how many replicas are live, this one included. They divide the budgets for calls among them.
 	Share(replicas int)
+	// Backers returns which machine last had each name in each of several places. Recall gives that back after a restart.
+	Backers() machine.Backers
+	Recall(machine.Backers)
 	// Region says where the server runs.
 	Region() string
 }
@@ -36,7 +39,8 @@ type Verifier interface {
 	// It may also return a SignFor, if the proof says that the caller can sign again.
 	Screen(proof *pb.IdentityProof, now time.Time) (Claim, error)
 	// ByCaller returns the machine of a caller whose claim has held. node is the name that it asks for, and may be empty.
-	ByCaller(ctx context.Context, caller machine.Caller, node string) (*machine.Machine, error)
+	// idHint returns the ID that the Node of a name claims, if any. It is only ever a reason to wait.
+	ByCaller(ctx context.Context, caller machine.Caller, node string, idHint func(node string) string) (*machine.Machine, error)
 }
 
 // NoAgents is the Verifier of a server that has no provider.
@@ -46,7 +50,7 @@ type NoAgents struct{}
 func (NoAgents) Screen(*pb.IdentityProof, time.Time) (Claim, error) { return nil, noAgents() }
 
 // ByCaller implements Verifier.
-func (NoAgents) ByCaller(context.Context, machine.Caller, string) (*machine.Machine, error) {
+func (NoAgents) ByCaller(context.Context, machine.Caller, string, func(string) string) (*machine.Machine, error) {
 	return nil, noAgents()
 }
 

@@ -103,7 +103,7 @@ func Table() []Entry {
 		{SourceMismatch, permissionDenied, 0, "Connect from the instance itself. Behind NAT, or a load balancer that hides the source, set policy.sourceAddress to ignore."},
 		{NodeDenied, permissionDenied, 0, "An operator can undo this with `kubelet-ca nodes allow`."},
 		{ClusterUnavailable, unavailable, 2 * s, "Wait. If it lasts, check the server's kubeconfig and RBAC; its log has the cause."},
-		{KeyProofRequired, failedPrecondition, 10 * s, "Run the agent as root, so that it can read the kubelet's keys. If they are lost, an operator can run `kubelet-ca nodes allow NODE --for 1h`."},
+		{KeyProofRequired, failedPrecondition, 10 * s, "Run the agent as root, so that it can read the kubelet's keys. If they are lost, an operator can run `kubelet-ca nodes allow NODE --for 1h`, which gives it one certificate."},
 		{AlreadyJoined, permissionDenied, 0, "Replace the instance, or have an operator run `kubelet-ca nodes allow NODE --rejoin`."},
 		{InstanceTooOld, permissionDenied, 0, "Replace the instance, or have an operator run `kubelet-ca nodes allow NODE --rejoin`. If new instances are this slow, raise join.maxAge."},
 		{NodeNameInUse, failedPrecondition, 5 * s, "Wait. If that Node's machine is gone, delete the Node."},

@@ -46,7 +46,7 @@ func wrote(manager, subresource, fields string) metav1.ManagedFieldsEntry {
 
 // awaitListed returns when the server had listed so many requests.
 func (t *table) awaitListed(server *lab.Server, requests int) time.Time {
-	line := regexp.MustCompile(fmt.Sprintf(`"time":"([^"]+)"[^\n]*"listed the kubelet-serving requests","requests":%d,`, requests))
+	line := regexp.MustCompile(fmt.Sprintf(`"time":"([^"]+)"[^\n]*"listed the requests","requests":%d,`, requests))
 	var found []string
 	t.Await("the server to list the requests", func() error {
 		found = line.FindStringSubmatch(server.Log())

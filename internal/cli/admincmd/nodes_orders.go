@@ -25,9 +25,10 @@ func nodesOrAll(cmd *cobra.Command, excused *bool) *bool {
 
 func nodesAllow() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "allow NODE...|--all", Short: "Lift a denial, and let Ready nodes enrol without a key proof for a while",
-		Long: "Lift a denial, and let Ready nodes enrol without a key proof for a while.\n\n" +
-			"NODE is a node's name or an instance ID. --all lifts no denial. --for 0 waives nothing, and ends a waiver.\n\n" +
+		Use: "allow NODE...|--all", Short: "Lift a denial, or let a node that has lost its keys have one certificate",
+		Long: "Lift a denial, or let a node that has lost its keys have one certificate.\n\n" +
+			"NODE is a node's name or an instance ID. If it is denied, this only lifts the denial. If not, it waives\n" +
+			"the key proof for one certificate. --all lifts no denial. --for 0 waives nothing, and ends a waiver.\n\n" +
 			"With --rejoin it does neither of those. It lets each instance run `kubelet-ca-agent join` once more,\n" +
 			"within the time of --for. --for 0 takes that back.",
 	}
@@ -51,7 +52,7 @@ func nodesDeny() *cobra.Command {
 		Long: "Refuse certificates to nodes, at both doors.\n\n" +
 			"NODE is a node's name, an instance ID or the name of a Cluster API Machine. Prefer the last two,\n" +
 			"since a denied name also stops the next machine that gets it.\n" +
-			"Undo this with `nodes allow NODE --for 0`.",
+			"Undo this with `nodes allow NODE`.",
 	}
 	return changing(cmd, false, "", func(ctx context.Context, admin pb.AdminServiceClient, args []string, options *pb.ChangeOptions) (*planReport, error) {
 		response, err := admin.DenyNodes(ctx, &pb.DenyNodesRequest{Options: options, Nodes: args})
@@ -64,7 +65,9 @@ func nodesRelease() *cobra.Command {
 		Use: "release NODE|ADDRESS...", Short: "End a node's hold on its addresses in a range", Args: cobra.MinimumNArgs(1),
 		Long: "End a node's hold on its addresses in a range.\n\n" +
 			"A hold ends by itself when its Node is deleted or stops listing the address. While the Node\n" +
-			"still lists it, no other node gets it, so run `nodes deny` as well on a node that lies.",
+			"still lists it, no other node gets it, so run `nodes deny` as well on a node that lies.\n\n" +
+			"Given a node, it also forgets that node's past: the addresses that it has had certificates for, those\n" +
+			"that it may not inherit, and the Cluster API Machine that it was.",
 	}
 	return changing(cmd, false, "", func(ctx context.Context, admin pb.AdminServiceClient, args []string, options *pb.ChangeOptions) (*planReport, error) {
 		response, err := admin.ReleaseNodes(ctx, &pb.ReleaseNodesRequest{Options: options, Nodes: args})

@@ -41,4 +41,6 @@ type Environment struct {
 	Dynamic      dynamic.Interface
 	// JoinSweep is how often the records of ended instances are removed.
 	JoinSweep time.Duration
+	// SweepPause is the least time between two rounds of the leader's work on holds and records.
+	SweepPause time.Duration
 }

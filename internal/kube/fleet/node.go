@@ -32,6 +32,8 @@ type Node struct {
 	ReadySince time.Time
 	// LastHeard is when its kubelet last reported its status, by the kubelet's clock.
 	LastHeard time.Time
+	// Silent is set if Kubernetes has given up waiting to hear from its kubelet.
+	Silent bool
 	// Addresses and the rest are the kubelet's own word, and no evidence of who it is.
 	Addresses      []corev1.NodeAddress
 	Port           int
@@ -65,6 +67,7 @@ func FromObject(object *corev1.Node) Node {
 	for _, condition := range object.Status.Conditions {
 		if condition.Type == corev1.NodeReady {
 			node.LastHeard = condition.LastHeartbeatTime.Time
+			node.Silent = condition.Status == corev1.ConditionUnknown
 		}
 		if condition.Type == corev1.NodeReady && condition.Status == corev1.ConditionTrue {
 			node.ReadySince = slices.MaxFunc([]time.Time{condition.LastTransitionTime.Time, node.Created}, time.Time.Compare)

@@ -1,10 +1,11 @@
-// Package joined records which machines have joined the cluster, in one Lease for each machine.
+// Package joined records which machines have been Nodes of the cluster, however they joined, in one Lease for each machine.
 //
 // The Lease is named after the machine, so the API server lets only one of two writers create it. It is never renewed.
 package joined
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"strings"
@@ -28,6 +29,7 @@ const (
 	prefix               = "kubelet-ca-join-"
 	keyAnnotation        = "kubelet-ca.internal/key"
 	rejoinAnnotation     = "kubelet-ca.internal/rejoin-until"
+	waiverAnnotation     = "kubelet-ca.internal/waiver-used"
 )
 
 // An Entry is one machine's place in the store.
@@ -57,14 +59,17 @@ func parse(lease *coordinationv1.Lease) (Entry, error) {
 		return Entry{}, damaged
 	}
 	record := &policy.JoinRecord{Node: *lease.Spec.HolderIdentity, At: lease.Spec.AcquireTime.Time}
-	var keyErr, rejoinErr error
+	var keyErr, rejoinErr, waiverErr error
 	if key, has := lease.Annotations[keyAnnotation]; has {
 		record.Key, keyErr = pkiutil.ParsePin(key)
 	}
 	if until, has := lease.Annotations[rejoinAnnotation]; has {
 		record.RejoinUntil, rejoinErr = time.Parse(time.RFC3339, until)
 	}
-	if errors.Join(keyErr, rejoinErr) != nil {
+	if use, has := lease.Annotations[waiverAnnotation]; has {
+		waiverErr = json.Unmarshal([]byte(use), &record.Waiver)
+	}
+	if errors.Join(keyErr, rejoinErr, waiverErr) != nil {
 		return Entry{}, damaged
 	}
 	return Entry{Machine: id, Record: record, resourceVersion: lease.ResourceVersion}, nil
@@ -81,18 +86,36 @@ func (s Store) Get(ctx context.Context, machineID string) (Entry, error) {
 	return parse(lease)
 }
 
-// List returns every record that can be read.
-func (s Store) List(ctx context.Context) (entries []Entry, _ error) {
+// A Listing is every record at one moment.
+type Listing struct {
+	// Entries has those that can be read, by machine.
+	Entries map[string]Entry
+	damaged map[string]error
+}
+
+// Get is Store.Get, as of the listing.
+func (l Listing) Get(machineID string) (Entry, error) {
+	if entry, found := l.Entries[machineID]; found {
+		return entry, nil
+	}
+	return Entry{Machine: machineID}, l.damaged[machineID]
+}
+
+// List reads every record from the API itself.
+func (s Store) List(ctx context.Context) (Listing, error) {
 	list, err := s.leases().List(ctx, metav1.ListOptions{LabelSelector: label})
 	if err != nil {
-		return nil, fmt.Errorf("listing the records of joins: %w", err)
+		return Listing{}, fmt.Errorf("listing the records of joins: %w", err)
 	}
+	listing := Listing{Entries: make(map[string]Entry, len(list.Items)), damaged: map[string]error{}}
 	for i := range list.Items {
 		if entry, err := parse(&list.Items[i]); err == nil {
-			entries = append(entries, entry)
+			listing.Entries[entry.Machine] = entry
+		} else {
+			listing.damaged[strings.TrimPrefix(list.Items[i].Name, prefix)] = err
 		}
 	}
-	return entries, nil
+	return listing, nil
 }
 
 // Put stores a record. It fails if the entry has changed since it was read.
@@ -107,6 +130,13 @@ func (s Store) Put(ctx context.Context, old Entry, record *policy.JoinRecord) (e
 	}
 	if !record.RejoinUntil.IsZero() {
 		lease.Annotations[rejoinAnnotation] = record.RejoinUntil.UTC().Format(time.RFC3339)
+	}
+	if record.Waiver != nil {
+		use, err := json.Marshal(record.Waiver)
+		if err != nil {
+			return err
+		}
+		lease.Annotations[waiverAnnotation] = string(use)
 	}
 	if old.Record == nil {
 		_, err = s.leases().Create(ctx, lease, metav1.CreateOptions{})

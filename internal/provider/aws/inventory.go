@@ -63,7 +63,9 @@ func (*inventory) Source() machine.Source { return machine.AWS }
 
 func (i *inventory) OwnedNames(context.Context) (func(string) bool, error) { return i.rules.Owns, nil }
 
-func (i *inventory) ByCaller(ctx context.Context, caller machine.Caller, node string) (*machine.Machine, error) {
+func (*inventory) Forgets() bool { return false }
+
+func (i *inventory) ByCaller(ctx context.Context, caller machine.Caller, node string, idHint func(string) string) (*machine.Machine, error) {
 	session, err := i.rules.Admit(caller.Name)
 	if err != nil {
 		return nil, err
@@ -97,7 +99,10 @@ func (i *inventory) ByCaller(ctx context.Context, caller machine.Caller, node st
 		return p.Region != membership.RegionOf(m.DefaultName) || !i.mayBeIn(p, session.Account())
 	}
 	for _, name := range names {
-		if err := i.checkNoOtherHas(ctx, m, name, isOther); err != nil {
+		for _, p := range i.placesWhere(func(p *place) bool { return !isOther(p) }) {
+			p.remember(name, machine.List{m})
+		}
+		if err := i.checkNoOtherHas(ctx, m, name, idHint(name), isOther); err != nil {
 			return nil, err
 		}
 	}
@@ -105,7 +110,7 @@ func (i *inventory) ByCaller(ctx context.Context, caller machine.Caller, node st
 }
 
 // checkNoOtherHas refuses a name of m's that an instance in one of the other places has too.
-func (i *inventory) checkNoOtherHas(ctx context.Context, m *machine.Machine, name string, isOther func(*place) bool) error {
+func (i *inventory) checkNoOtherHas(ctx context.Context, m *machine.Machine, name, idHint string, isOther func(*place) bool) error {
 	q := i.forName(name, "")
 	q.places = slices.DeleteFunc(q.places, func(p *place) bool { return !isOther(p) })
 	q.settled = func([]membership.Instance) bool { return true }
@@ -115,17 +120,35 @@ func (i *inventory) checkNoOtherHas(ctx context.Context, m *machine.Machine, nam
 			return membership.SharedName(name, m.ID, other.ID)
 		}
 	}
-	return waitForLastBacker(failed, name, m)
+	return waitIfShared(failed, name, idHint, m)
 }
 
-// waitForLastBacker lets one place's outage hold up another's node only if there is a sign that they share its name.
-func waitForLastBacker(failed []reply, name string, m *machine.Machine) error {
+// waitIfShared lets one place's outage hold up another's node only if there is a sign that they share its name:
+// the Node says that it is on another instance, or another instance had the name in that place.
+func waitIfShared(failed []reply, name, idHint string, m *machine.Machine) error {
+	isOther := func(id string) bool { return id != "" && id != m.ID }
 	for _, r := range failed {
-		if id := r.place.lastBacker(name); id != "" && id != m.ID {
+		if isOther(idHint) || isOther(r.place.lastBacker(name)) {
 			return r.err
 		}
 	}
 	return nil
+}
+
+func (i *inventory) Backers() machine.Backers {
+	backers := machine.Backers{}
+	for _, p := range i.places {
+		if backed := p.allBacked(); len(backed) > 0 {
+			backers[p.String()] = backed
+		}
+	}
+	return backers
+}
+
+func (i *inventory) Recall(backers machine.Backers) {
+	for _, p := range i.places {
+		p.recall(backers[p.String()])
+	}
 }
 
 // forName returns the question that finds the instances with a name that the rules own.
@@ -148,10 +171,10 @@ func (i *inventory) ByNodeName(ctx context.Context, node, idHint string) (*machi
 	found, failed := i.ask(ctx, i.forName(node, idHint))
 	m, err := i.rules.MemberNamed(node, found)
 	switch region := membership.RegionOf(node); {
-	case len(failed) > 0 && (len(i.rules.Live(found)) == 0 || (err == nil && idHint != "" && idHint != m.ID)):
+	case len(failed) > 0 && len(i.rules.Live(found)) == 0:
 		return nil, failed[0].err
 	case err == nil:
-		if err = waitForLastBacker(failed, node, m); err == nil {
+		if err = waitIfShared(failed, node, idHint, m); err == nil {
 			return m, nil
 		}
 	case len(found) == 0 && !slices.ContainsFunc(i.places, func(p *place) bool { return i.rules.MayBack(p.Region, node) }):
@@ -193,7 +216,7 @@ func (i *inventory) Vet(ctx context.Context, claim *machine.Claim) error {
 func (i *inventory) checkOtherNames(ctx context.Context, claim *machine.Claim) error {
 	for _, name := range claim.DNS {
 		if len(i.places) > 1 && name != claim.Node && mayBeShared(claim.Machine, name) {
-			if err := i.checkNoOtherHas(ctx, claim.Machine, name, func(*place) bool { return true }); err != nil {
+			if err := i.checkNoOtherHas(ctx, claim.Machine, name, "", func(*place) bool { return true }); err != nil {
 				return err
 			}
 		}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -108,4 +109,16 @@ func (p *place) lastBacker(name string) (id string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.backed[name]
+}
+
+func (p *place) allBacked() map[string]string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return maps.Clone(p.backed)
+}
+
+func (p *place) recall(backed map[string]string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	maps.Copy(p.backed, backed)
 }

@@ -74,6 +74,8 @@ func (i *inventory) OwnedNames(ctx context.Context) (func(string) bool, error) {
 	return slices.Concat(l.live, l.deleting, l.deleted).Names(), nil
 }
 
+func (*inventory) Forgets() bool { return true }
+
 func named(machines machine.List, node string) machine.List {
 	return slices.DeleteFunc(slices.Clone(machines), func(m *machine.Machine) bool { return !slices.Contains(m.AssignedNames, node) })
 }

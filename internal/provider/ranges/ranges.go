@@ -2,23 +2,20 @@
 //
 // A kubelet writes its Node's addresses, so a range alone would let any node pose as any other. So the first
 // node to be granted an address holds it, and no node is granted an address that another Node lists too.
+// A record of each node keeps it from gathering addresses over time, and from lying in wait for another's.
 package ranges
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
-	"sync"
-	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/hold"
+	"github.com/kubeletca/kubelet-ca/internal/kube/noderecord"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
-	"github.com/kubeletca/kubelet-ca/internal/text"
 )
 
 // Nodes is a view of the cluster's Nodes. It may lag, but it must show their changes in the order in which they were made:
@@ -30,19 +27,15 @@ type Nodes interface {
 	Nodes() []fleet.Node
 }
 
-// A Resolver looks a name up in DNS, as a net.Resolver does.
-type Resolver interface {
-	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
-}
-
-const dnsTimeout = 5 * time.Second
-
 // An Inventory is safe for concurrent use, also by several servers.
 type Inventory struct {
 	Ranges   []Range
 	Nodes    Nodes
 	Holds    hold.Store
+	Records  noderecord.Store
 	Resolver Resolver
+	// Stronger has the config's other sources.
+	Stronger []machine.Source
 	// LendsAddresses is set if virtual kubelets may borrow their hosts' addresses, which their Nodes then list too.
 	LendsAddresses bool
 }
@@ -54,6 +47,9 @@ func (*Inventory) Source() machine.Source { return machine.Ranges }
 func (i *Inventory) OwnedNames(context.Context) (func(string) bool, error) {
 	return func(name string) bool { return len(entries(i.Ranges).matching(name)) > 0 }, nil
 }
+
+// Forgets implements machine.Inventory.
+func (*Inventory) Forgets() bool { return false }
 
 // ByNodeName implements machine.Inventory. The machine's addresses are the node's own word, until Vet accepts them.
 func (i *Inventory) ByNodeName(_ context.Context, name, _ string) (*machine.Machine, error) {
@@ -90,36 +86,27 @@ func (i *Inventory) Vet(ctx context.Context, claim *machine.Claim) error {
 	if err != nil {
 		return err
 	}
-	listed := entries(i.Ranges).listedBy(&node)
-	if len(listed) > machine.MaxClaimed {
+	if listed := entries(i.Ranges).listedBy(&node); len(listed) > machine.MaxClaimed {
 		return refusal.New(refusal.TooManyAddresses, "the Node %s lists %d addresses of its ranges, and the limit is %d", node.Name, len(listed), machine.MaxClaimed)
 	}
-	if short := machine.FirstLabel(node.Name); short != node.Name && slices.Contains(claim.DNS, short) {
-		if err := i.checkUncontested(claim, "name "+short, func(other *fleet.Node) bool { return goesBy(other, short) }); err != nil {
-			return err
-		}
+	record, err := i.Records.Get(ctx, node.Name)
+	if err != nil {
+		return noderecord.Unavailable(err)
 	}
-
-	var toTake []hold.Hold
-	for _, addr := range claim.IPs {
-		current, standing, err := i.standingHold(ctx, addr)
-		switch {
-		case err != nil:
-			return hold.Unavailable(err)
-		case standing && current.Node != node.Name:
-			return refusal.New(refusal.AddressHeld, "the address %s is held by the node %s", addr, current.Node).
-				Advise(fmt.Sprintf("Wait for it to stop listing the address. If that machine is gone, delete its Node. If it lies, run `kubelet-ca nodes deny %s`, then `kubelet-ca nodes release %[1]s`.", current.Node))
-		case !slices.Contains(listed, addr):
-			return refusal.New(refusal.SANNotBacked, "the Node %s does not list the address %s", node.Name, addr)
-		case standing && current.UID == node.UID:
-			continue
-		}
-		if err := i.checkUncontested(claim, "address "+addr.String(), func(other *fleet.Node) bool { return lists(other, addr) }); err != nil {
-			return err
-		}
-		toTake = append(toTake, current)
+	if err := i.checkNoFormer(record, claim); err != nil {
+		return err
 	}
-	if err := i.checkDNS(ctx, node.Name, claim.IPs); err != nil || claim.DryRun {
+	if err := i.checkShortName(claim, &node); err != nil {
+		return err
+	}
+	toTake, err := i.checkAddresses(ctx, claim, &node, record)
+	if err != nil {
+		return err
+	}
+	if err := i.checkDNS(ctx, claim, record); err != nil {
+		return err
+	}
+	if err := certify(record, claim); err != nil || claim.DryRun {
 		return err
 	}
 	for _, ended := range toTake {
@@ -127,56 +114,51 @@ func (i *Inventory) Vet(ctx context.Context, claim *machine.Claim) error {
 			return hold.Unavailable(err)
 		}
 	}
+	if err := i.Records.Put(ctx, record); err != nil {
+		return noderecord.Unavailable(err)
+	}
 	return nil
+}
+
+// checkAddresses returns the holds that the node must take.
+func (i *Inventory) checkAddresses(ctx context.Context, claim *machine.Claim, node *fleet.Node, record *noderecord.Record) (toTake []hold.Hold, _ error) {
+	for _, addr := range claim.IPs {
+		current, standing, err := i.standingHold(ctx, addr, claim.Terms)
+		switch {
+		case err != nil:
+			return nil, hold.Unavailable(err)
+		case standing && current.Node != node.Name:
+			return nil, i.refuseHeld(ctx, claim, node, record, current)
+		case !lists(node, addr):
+			return nil, refusal.New(refusal.SANNotBacked, "the Node %s does not list the address %s", node.Name, addr)
+		case standing && current.UID == node.UID:
+			continue
+		}
+		if err := i.checkNotBarred(record, addr, claim.Terms); err != nil {
+			return nil, err
+		}
+		if err := i.checkAddressUncontested(ctx, claim, addr); err != nil {
+			return nil, err
+		}
+		delete(record.Barred, addr)
+		toTake = append(toTake, current)
+	}
+	return toTake, nil
+}
+
+func (i *Inventory) refuseHeld(ctx context.Context, claim *machine.Claim, node *fleet.Node, record *noderecord.Record, h hold.Hold) error {
+	if !claim.DryRun && lists(node, h.Address) && i.bar(record, h, claim.Terms) {
+		if err := i.Records.Put(ctx, record); err != nil {
+			return noderecord.Unavailable(err)
+		}
+	}
+	return refusal.New(refusal.AddressHeld, "the address %s is held by the node %s", h.Address, h.Node).
+		Advise(fmt.Sprintf("Wait for it to stop listing the address. If that machine is gone, delete its Node. If it lies, run `kubelet-ca nodes deny %s`, then `kubelet-ca nodes release %[1]s`.", h.Node))
 }
 
 func lists(node *fleet.Node, addr netip.Addr) bool {
 	_, addrs := node.Listed()
 	return slices.Contains(addrs, addr)
-}
-
-// goesBy ignores a Node that lists a name which it could never get, since any node could do that to block another.
-func goesBy(node *fleet.Node, short string) bool {
-	if machine.FirstLabel(node.Name) != short {
-		return false
-	}
-	names, _ := node.Listed()
-	return node.Name == short || slices.Contains(names, short)
-}
-
-// checkUncontested gives a denied node no say, or it could keep another from its address for good.
-func (i *Inventory) checkUncontested(claim *machine.Claim, what string, has func(*fleet.Node) bool) error {
-	var rivals []string
-	for _, other := range i.Nodes.Nodes() {
-		if other.Name != claim.Machine.ID && has(&other) && !claim.Denied(other.Name) && !claim.Denied(other.InstanceID) && (other.Machine || !i.LendsAddresses) {
-			rivals = append(rivals, other.Name)
-		}
-	}
-	if len(rivals) == 0 {
-		return nil
-	}
-	slices.Sort(rivals)
-	return refusal.New(refusal.AddressContested, "the %s, which %s asks for, is also listed by the Node %s", what, claim.Machine.ID, text.List(rivals, 3)).
-		Advise(fmt.Sprintf("Wait for one of them to stop listing it. If the other is gone, delete its Node. If it lies, run `kubelet-ca nodes deny %s`.", rivals[0]))
-}
-
-func (i *Inventory) checkDNS(ctx context.Context, node string, addrs []netip.Addr) error {
-	ctx, cancel := context.WithTimeout(ctx, dnsTimeout)
-	defer cancel()
-	resolve := sync.OnceValues(func() ([]netip.Addr, error) { return i.Resolver.LookupNetIP(ctx, "ip", node) })
-	for _, addr := range addrs {
-		if r, _ := entries(i.Ranges).matching(node).containing(addr); !r.CheckDNS {
-			continue
-		}
-		resolved, err := resolve()
-		if dns, ok := errors.AsType[*net.DNSError](err); err != nil && (!ok || !dns.IsNotFound) {
-			return refusal.New(refusal.InventoryUnavailable, "the server could not look %s up in DNS", node).Because(err)
-		}
-		if !slices.ContainsFunc(resolved, func(a netip.Addr) bool { return a.Unmap() == addr }) {
-			return refusal.New(refusal.SANNotBacked, "in DNS, %s does not have the address %s", node, addr).Advise("Add that record, or turn the range's checkDNS off.")
-		}
-	}
-	return nil
 }
 
 // PresenceOf implements machine.Inventory. A range knows nothing of a machine but its Node.

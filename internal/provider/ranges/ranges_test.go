@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"testing"
+	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -16,7 +17,9 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/hold"
+	"github.com/kubeletca/kubelet-ca/internal/kube/noderecord"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/provider/ranges"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
@@ -56,9 +59,9 @@ func listing(name string, uid types.UID) *corev1.Node {
 func claim(t *testing.T, api *fake.Clientset, v view) error {
 	inventory := &ranges.Inventory{
 		Ranges: []ranges.Range{{NodeNames: []machine.NamePattern{"*"}, CIDRs: []netip.Prefix{netip.PrefixFrom(address, 24)}}},
-		Nodes:  v, Holds: hold.Store{Client: api, Namespace: "ns"},
+		Nodes:  v, Holds: hold.Store{Client: api, Namespace: "ns"}, Records: noderecord.Store{Client: api, Namespace: "ns"},
 	}
-	return inventory.Vet(t.Context(), &machine.Claim{Machine: &machine.Machine{ID: v.nodes[0].Name}, IPs: []netip.Addr{address}, Denied: func(string) bool { return false }})
+	return inventory.Vet(t.Context(), &machine.Claim{Machine: &machine.Machine{ID: v.nodes[0].Name}, IPs: []netip.Addr{address}, Terms: policy.Orders{}.Terms(time.Now(), time.Hour)})
 }
 
 func sees(nodes ...*corev1.Node) view { return view{nodes: nodes} }

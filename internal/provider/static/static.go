@@ -20,7 +20,7 @@ type Entry struct {
 
 func (e Entry) machine() *machine.Machine {
 	m := &machine.Machine{
-		Source: machine.Static, ID: string(e.Name), AssignedNames: []string{string(e.Name)},
+		Source: machine.Static, ID: string(e.Name), AssignedNames: []string{string(e.Name)}, Vouched: true,
 		Advice: "If it is that machine's, add it to the machine's entry in machines.static.",
 	}
 	for _, name := range e.DNSNames {
@@ -79,6 +79,8 @@ func New(entries []Entry) machine.Inventory {
 func (inventory) Source() machine.Source { return machine.Static }
 
 func (i inventory) OwnedNames(context.Context) (func(string) bool, error) { return i.owns, nil }
+
+func (inventory) Forgets() bool { return false }
 
 func (i inventory) ByNodeName(_ context.Context, node, _ string) (*machine.Machine, error) {
 	for _, m := range i.machines {

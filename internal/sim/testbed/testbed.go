@@ -5,8 +5,10 @@ import (
 	"context"
 	"crypto"
 	"crypto/x509"
+	"crypto/x509/pkix"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -19,6 +21,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/client"
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/provider"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws"
 	"github.com/kubeletca/kubelet-ca/internal/provider/aws/kmskey"
@@ -77,7 +80,7 @@ func InRegion(t testing.TB, region string) *Bed {
 		OpenKey: func(ctx context.Context, key string) (crypto.Signer, error) {
 			return kmskey.Open(ctx, b.ServerAWS, key)
 		},
-		Now: b.Now,
+		Now: b.Now, Resolver: Zone{},
 		Log: slog.New(slog.NewTextHandler(&b.Log, &slog.HandlerOptions{Level: slog.LevelDebug})),
 	}
 	return b
@@ -240,3 +243,23 @@ func ViewerMethods() []string {
 
 // Audit returns the audit log.
 func (b *Bed) Audit() string { return string(testpki.Must(os.ReadFile(b.Config.AuditFile()))) }
+
+// A Zone stands in for DNS. It has an address for each name that resolves.
+type Zone map[string]string
+
+// LookupNetIP implements ranges.Resolver.
+func (z Zone) LookupNetIP(_ context.Context, _, host string) ([]netip.Addr, error) {
+	if address, found := z[host]; found {
+		return []netip.Addr{netip.MustParseAddr(address)}, nil
+	}
+	return nil, &net.DNSError{Name: host, IsNotFound: true}
+}
+
+// ClientKey returns a kubelet's client certificate, as kube-controller-manager would sign it.
+func ClientKey(ca testpki.Pair, node string) client.KeyPair {
+	pair := ca.Leaf(func(cert *x509.Certificate) {
+		cert.Subject = pkix.Name{CommonName: policy.NodePrefix + node, Organization: []string{policy.NodeGroup}}
+		cert.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}
+	})
+	return client.KeyPair{Chain: []*x509.Certificate{pair.Cert}, Key: pair.Key}
+}

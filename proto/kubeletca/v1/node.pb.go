@@ -633,9 +633,13 @@ type GetTrustBundleResponse struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	TrustBundle *TrustBundle           `protobuf:"bytes,1,opt,name=trust_bundle,json=trustBundle,proto3" json:"trust_bundle,omitempty"`
 	// Set if this replica could not issue now. Replicas ask each other while the Kubernetes API is down.
-	CannotIssue   bool `protobuf:"varint,2,opt,name=cannot_issue,json=cannotIssue,proto3" json:"cannot_issue,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	CannotIssue bool `protobuf:"varint,2,opt,name=cannot_issue,json=cannotIssue,proto3" json:"cannot_issue,omitempty"`
+	// Set if this replica cannot read the keyset. One that cannot either then need not leave requests to it,
+	// unless keyset_revision shows that it has seen orders which the other has not.
+	CannotReadKeyset bool   `protobuf:"varint,3,opt,name=cannot_read_keyset,json=cannotReadKeyset,proto3" json:"cannot_read_keyset,omitempty"`
+	KeysetRevision   uint64 `protobuf:"varint,4,opt,name=keyset_revision,json=keysetRevision,proto3" json:"keyset_revision,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *GetTrustBundleResponse) Reset() {
@@ -680,6 +684,20 @@ func (x *GetTrustBundleResponse) GetCannotIssue() bool {
 		return x.CannotIssue
 	}
 	return false
+}
+
+func (x *GetTrustBundleResponse) GetCannotReadKeyset() bool {
+	if x != nil {
+		return x.CannotReadKeyset
+	}
+	return false
+}
+
+func (x *GetTrustBundleResponse) GetKeysetRevision() uint64 {
+	if x != nil {
+		return x.KeysetRevision
+	}
+	return 0
 }
 
 type CheckInRequest struct {
@@ -952,10 +970,12 @@ const file_kubeletca_v1_node_proto_rawDesc = "" +
 	"\fcertificates\x18\x01 \x03(\fR\fcertificates\x129\n" +
 	"\n" +
 	"changed_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tchangedAt\"\x17\n" +
-	"\x15GetTrustBundleRequest\"y\n" +
+	"\x15GetTrustBundleRequest\"\xd0\x01\n" +
 	"\x16GetTrustBundleResponse\x12<\n" +
 	"\ftrust_bundle\x18\x01 \x01(\v2\x19.kubeletca.v1.TrustBundleR\vtrustBundle\x12!\n" +
-	"\fcannot_issue\x18\x02 \x01(\bR\vcannotIssue\"]\n" +
+	"\fcannot_issue\x18\x02 \x01(\bR\vcannotIssue\x12,\n" +
+	"\x12cannot_read_keyset\x18\x03 \x01(\bR\x10cannotReadKeyset\x12'\n" +
+	"\x0fkeyset_revision\x18\x04 \x01(\x04R\x0ekeysetRevision\"]\n" +
 	"\x0eCheckInRequest\x12\x16\n" +
 	"\x06report\x18\x01 \x01(\fR\x06report\x123\n" +
 	"\tkey_proof\x18\x02 \x01(\v2\x16.kubeletca.v1.KeyProofR\bkeyProof\"\xd2\x01\n" +

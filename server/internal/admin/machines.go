@@ -2,14 +2,11 @@ package admin
 
 import (
 	"context"
-	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/kubeletca/kubelet-ca/internal/audit"
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/hold"
@@ -104,63 +101,6 @@ func (s *Service) try(ctx context.Context, known []*pb.KnownNode) error {
 		}
 	}
 	return err
-}
-
-// ReleaseNodes implements AdminService.
-func (s *Service) ReleaseNodes(ctx context.Context, request *pb.ReleaseNodesRequest) (*pb.ReleaseNodesResponse, error) {
-	if err := s.needNodes(); err != nil {
-		return nil, err
-	}
-	keys, _, err := s.readKeyset(ctx, request.GetOptions())
-	if err != nil {
-		return nil, err
-	}
-	ending, err := s.holdsOf(ctx, request.GetNodes())
-	if err != nil {
-		return nil, err
-	}
-	plan, each := &pb.Plan{Revision: keys.Revision}, []string{}
-	entry := audit.Change{Action: "release"}
-	for _, h := range ending {
-		entry.Nodes = append(entry.Nodes, h.Node, h.Address.String())
-		each = append(each, fmt.Sprintf("%s from %s", h.Address, h.Node))
-		node, _ := s.Cluster.Node(h.Node)
-		if _, listed := node.Listed(); slices.Contains(listed, h.Address) && !keys.Orders.Denies(h.Node) {
-			plans.Note(plan, "The Node %s still lists %s, so no other node gets it. Delete that Node, or run `kubelet-ca nodes deny %[1]s`.", h.Node, h.Address)
-		}
-	}
-	plan.Summary = plans.Text("release " + strings.Join(each, ", "))
-	plans.Note(plan, "A certificate that was already issued stays valid until it expires.")
-	plan, err = s.finish(ctx, entry, request.GetOptions(), plan, keys.Revision, func() error {
-		for _, h := range ending {
-			if err := s.holds().End(ctx, h); err != nil {
-				return hold.Unavailable(err)
-			}
-		}
-		return nil
-	})
-	return &pb.ReleaseNodesResponse{Plan: plan}, err
-}
-
-// holdsOf returns the holds of nodes, or on addresses. Each of targets must have one.
-func (s *Service) holdsOf(ctx context.Context, targets []string) (chosen []hold.Hold, _ error) {
-	if len(targets) == 0 {
-		return nil, refusal.New(refusal.BadRequest, "name some nodes or addresses")
-	}
-	holds, err := s.holds().List(ctx)
-	if err != nil {
-		return nil, hold.Unavailable(err)
-	}
-	for _, target := range targets {
-		addr, _ := netip.ParseAddr(target) // or else it is a name
-		matches := slices.DeleteFunc(slices.Clone(holds), func(h hold.Hold) bool { return h.Node != target && h.Address != addr.Unmap() })
-		if len(matches) == 0 {
-			return nil, refusal.New(refusal.BadRequest, "%q is neither a held address nor a node that holds one", target).
-				Advise("`kubelet-ca nodes list --output json` shows what each node holds.")
-		}
-		chosen = append(chosen, slices.DeleteFunc(matches, func(h hold.Hold) bool { return slices.Contains(chosen, h) })...)
-	}
-	return chosen, nil
 }
 
 // noteSources tells the operator which source each of the names is in, so that a mistyped one shows.

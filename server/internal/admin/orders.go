@@ -39,6 +39,13 @@ func without(orders []policy.Order, nodes []string) []policy.Order {
 	return slices.DeleteFunc(orders, func(o policy.Order) bool { return slices.Contains(nodes, o.Node) })
 }
 
+func who(nodes []string) string {
+	if slices.Contains(nodes, policy.AllNodes) {
+		return "all nodes"
+	}
+	return strings.Join(nodes, ", ")
+}
+
 // AllowNodes implements AdminService.
 func (s *Service) AllowNodes(ctx context.Context, request *pb.AllowNodesRequest) (*pb.AllowNodesResponse, error) {
 	nodes, duration := request.GetNodes(), request.GetDuration().AsDuration()
@@ -48,22 +55,28 @@ func (s *Service) AllowNodes(ctx context.Context, request *pb.AllowNodesRequest)
 	if duration < 0 || duration > maxWaiver {
 		return nil, refusal.New(refusal.BadRequest, "a waiver lasts from 0 to %s", maxWaiver)
 	}
-	who := strings.Join(nodes, ", ")
 	if request.GetAll() {
-		nodes, who = []string{policy.AllNodes}, "all nodes"
+		nodes = []string{policy.AllNodes}
 	}
 	plan, err := s.change(ctx, audit.Change{Action: "allow", Nodes: nodes}, request.GetOptions(), func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
+		// To lift a denial must not also open the node to its Pods.
+		waived := slices.DeleteFunc(slices.Clone(nodes), func(node string) bool { return duration == 0 || next.Orders.CheckDenied([]string{node}) != nil })
+		usual := slices.DeleteFunc(slices.Clone(nodes), func(node string) bool { return slices.Contains(waived, node) })
 		next.Orders.Denied = without(next.Orders.Denied, nodes)
 		next.Orders.Allowed = without(next.Orders.Allowed, nodes)
-		plan.Summary = "allow " + who + ", with the usual key proof"
-		if duration > 0 {
+		var parts []string
+		if len(usual) > 0 {
+			parts = append(parts, "allow "+who(usual)+", with the usual key proof")
+		}
+		if len(waived) > 0 {
 			until := s.Now().Add(duration).UTC()
-			plan.Summary = "allow " + who + " without a key proof until " + text.Time(until)
-			plans.Note(plan, "Until then, a pod that can reach such a node's AWS credentials can get its certificate.")
-			for _, node := range nodes {
+			parts = append(parts, "allow "+who(waived)+" without a key proof until "+text.Time(until))
+			plans.Note(plan, "Each gets one certificate that way. Until it has, a pod that can reach its AWS credentials could get that one.")
+			for _, node := range waived {
 				next.Orders.Allowed = append(next.Orders.Allowed, policy.Order{Node: node, By: recordOf(ctx).Caller, Until: until})
 			}
 		}
+		plan.Summary = strings.Join(parts, ", and ")
 		return nil
 	})
 	return &pb.AllowNodesResponse{Plan: plan}, err
@@ -87,4 +100,20 @@ func (s *Service) DenyNodes(ctx context.Context, request *pb.DenyNodesRequest) (
 		return nil
 	})
 	return &pb.DenyNodesResponse{Plan: plan}, err
+}
+
+// DenyTakenOver denies a name for which requester got a client certificate while its node was in use.
+func (s *Service) DenyTakenOver(ctx context.Context, node, requester string) error {
+	record := audit.Begin(audit.Admin)
+	record.Caller = "kubelet-ca-server"
+	ctx = context.WithValue(ctx, recordKey{}, record)
+	_, err := s.change(ctx, audit.Change{Action: "deny", Nodes: []string{node}}, nil, func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
+		next.Orders.Allowed = without(next.Orders.Allowed, []string{node})
+		if next.Orders.CheckDenied([]string{node}) == nil {
+			next.Orders.Denied = append(next.Orders.Denied, policy.Takeover(node, requester))
+		}
+		plan.Summary = plans.Text("deny " + node + ", since " + requester + " got a client certificate for that name while its node was in use")
+		return nil
+	})
+	return err
 }

@@ -27,7 +27,7 @@ type target struct {
 // names returns all by which an order may name it.
 func (t *target) names() []string {
 	if t.machine != nil {
-		return append(t.machine.NodeNames(), t.id)
+		return append(t.machine.OrderNames(), t.id)
 	}
 	return []string{t.name, t.id}
 }

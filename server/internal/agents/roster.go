@@ -51,7 +51,7 @@ func (r *Roster) CheckIn(call *pb.CheckInRequest, cluster string, k *keyset.Keys
 	if !genuine || now.After(chain[0].NotAfter) {
 		return nil, nil, refusal.New(refusal.BadRequest, "the key proof is not of a live serving certificate of this cluster")
 	}
-	if err := k.Orders.CheckDenied(append(slices.Clone(key.DNSNames), key.Node)); err != nil {
+	if err := k.Orders.CheckDenied(append(slices.Clone(key.Names.DNS), key.Node)); err != nil {
 		return nil, chain[0], err
 	}
 	r.note(key.Node, replica.Agent{Seen: now.Unix(), Mode: report.GetMode(), Order: text.Clip(report.GetOrderId(), 16), Progress: report.GetOrderProgress()})

@@ -9,8 +9,10 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
@@ -20,14 +22,22 @@ const cacheVersion = 1
 
 // saved is the last known state. With it, a server that restarts while the API is down can still check key proofs.
 type saved struct {
-	FormatVersion int                    `json:"formatVersion"`
-	ReadyNodes    []policy.NodeReadiness `json:"readyNodes"`
-	ClientCAs     [][]byte               `json:"clientCAs"`
-	ServiceCIDRs  []netip.Prefix         `json:"serviceCIDRs"`
-	APIServerDNS  []string               `json:"apiServerNames"`
-	APIServerIPs  []netip.Addr           `json:"apiServerAddresses"`
-	APIServers    []string               `json:"apiServers,omitempty"`
-	OtherReplicas []string               `json:"otherReplicas,omitzero"`
+	FormatVersion int             `json:"formatVersion"`
+	ReadyNodes    []savedNode     `json:"readyNodes"`
+	ClientCAs     [][]byte        `json:"clientCAs"`
+	ServiceCIDRs  []netip.Prefix  `json:"serviceCIDRs"`
+	APIServerDNS  []string        `json:"apiServerNames"`
+	APIServerIPs  []netip.Addr    `json:"apiServerAddresses"`
+	APIServers    []string        `json:"apiServers,omitempty"`
+	OtherReplicas []string        `json:"otherReplicas,omitzero"`
+	Backers       machine.Backers `json:"backers,omitempty"`
+}
+
+// A savedNode lets the server tell a caller that it needs a key, where it could otherwise only say to wait.
+type savedNode struct {
+	Name       string    `json:"name"`
+	Created    time.Time `json:"created"`
+	ReadySince time.Time `json:"readySince,omitzero"`
 }
 
 func (v *View) restore() {
@@ -43,7 +53,10 @@ func (v *View) restore() {
 	if err == nil && s.FormatVersion != cacheVersion {
 		err = fmt.Errorf("it has format version %d", s.FormatVersion)
 	}
-	f := &facts{apiServers: s.APIServers, otherReplicas: s.OtherReplicas, serviceCIDRs: s.ServiceCIDRs, served: policy.Names{DNS: s.APIServerDNS, IPs: s.APIServerIPs}}
+	f := &facts{
+		apiServers: s.APIServers, otherReplicas: s.OtherReplicas, backers: s.Backers,
+		serviceCIDRs: s.ServiceCIDRs, served: policy.Names{DNS: s.APIServerDNS, IPs: s.APIServerIPs},
+	}
 	if err == nil && len(s.ClientCAs) > 0 {
 		f.clientCAs, err = rpc.ParseChain(s.ClientCAs)
 	}
@@ -52,7 +65,7 @@ func (v *View) restore() {
 		return
 	}
 	v.facts.Store(f)
-	v.remembered = make(map[string]policy.NodeReadiness, len(s.ReadyNodes))
+	v.remembered = make(map[string]savedNode, len(s.ReadyNodes))
 	for _, n := range s.ReadyNodes {
 		v.remembered[n.Name] = n
 	}
@@ -65,14 +78,14 @@ func (v *View) save() error {
 	f := v.facts.Load()
 	s := saved{
 		FormatVersion: cacheVersion, ClientCAs: rpc.EncodeChain(f.clientCAs), ServiceCIDRs: f.serviceCIDRs,
-		APIServerDNS: f.served.DNS, APIServerIPs: f.served.IPs, APIServers: f.apiServers, OtherReplicas: f.otherReplicas,
+		APIServerDNS: f.served.DNS, APIServerIPs: f.served.IPs, APIServers: f.apiServers, OtherReplicas: f.otherReplicas, Backers: f.backers,
 	}
 	for _, n := range v.Nodes() {
 		if !n.ReadySince.IsZero() {
-			s.ReadyNodes = append(s.ReadyNodes, forPolicy(&n))
+			s.ReadyNodes = append(s.ReadyNodes, savedNode{Name: n.Name, Created: n.Created.UTC(), ReadySince: n.ReadySince.UTC()})
 		}
 	}
-	slices.SortFunc(s.ReadyNodes, func(a, b policy.NodeReadiness) int { return strings.Compare(a.Name, b.Name) })
+	slices.SortFunc(s.ReadyNodes, func(a, b savedNode) int { return strings.Compare(a.Name, b.Name) })
 	data, err := json.Marshal(s)
 	// Most updates of a Node change nothing here, and this disk is often etcd's.
 	if old, _ := bounded.ReadFile(v.CacheFile, bounded.Large); err == nil && !bytes.Equal(old, data) {

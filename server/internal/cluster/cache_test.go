@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
@@ -20,7 +21,7 @@ const cacheWithNode = `{"formatVersion":1,"readyNodes":[{"name":"old","created":
 
 func wantKnown(t *testing.T, v *View, name string, want int) {
 	t.Helper()
-	if nodes := v.LastKnown([]string{name}); len(nodes) != want {
+	if nodes := v.LastKnown(&machine.Machine{AssignedNames: []string{name}}); len(nodes) != want {
 		t.Errorf("the view has %d Nodes named %s; want %d", len(nodes), name, want)
 	}
 }
@@ -38,8 +39,8 @@ func TestWhatWasKnownOutlastsARestart(t *testing.T) {
 	for range 2 {
 		v := newView(failing(fakeAPI(nil), "*", errors.New("connection refused")), file)
 		expect.Error(t, v.makeContact(t.Context()), "connection refused")
-		nodes := v.LastKnown([]string{"a", "b"})
-		expect.Equal(t, nodes, []policy.NodeReadiness{{Name: "a", Created: registered(), ReadySince: registered()}})
+		nodes := v.LastKnown(&machine.Machine{AssignedNames: []string{"a", "b"}})
+		expect.Equal(t, nodes, []policy.NodeTrace{{Name: "a", LastUsed: registered(), Ready: true}})
 		expect.OK(t, expect.True(!v.BeforeTheCluster(), "the cluster to count as known"))
 		expect.OK(t, expect.True(len(v.ClientCAs()) == 1 && v.ClientCAs()[0].Equal(clientCA.Cert), "the client CA"))
 		facts := v.Facts(policy.Orders{}, time.Now())

@@ -6,14 +6,14 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"net/netip"
 	"slices"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
-	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 )
 
@@ -23,10 +23,8 @@ const (
 	contactInterval, retryInterval = 2 * time.Second, 250 * time.Millisecond
 	// secondChance keeps one slow answer from costing every connection.
 	secondChance = time.Second
-	// readTimeout ends the reads that a request waits for.
-	readTimeout = 4 * time.Second
-	// maxReading is how many requests may be reading their Nodes at once, so that a storm of them is no storm for the API server.
-	maxReading = 32
+	// foundingTime is ample for an API server to start once it has its certificate.
+	foundingTime = 10 * time.Minute
 )
 
 // A contact is the outcome of one attempt to read the API.
@@ -85,41 +83,6 @@ func (v *View) ping(ctx context.Context) error {
 	return err
 }
 
-// ReadAfresh is LastKnown from the API itself. The watch is no evidence that a Node is not Ready, since it can stall unnoticed.
-func (v *View) ReadAfresh(ctx context.Context, names []string) (readiness []policy.NodeReadiness, _ error) {
-	nodes, err := v.readNodes(ctx, names)
-	for i := range nodes {
-		readiness = append(readiness, forPolicy(&nodes[i]))
-	}
-	return readiness, err
-}
-
-func (v *View) readNodes(ctx context.Context, names []string) ([]fleet.Node, error) {
-	ctx, cancel := context.WithTimeout(ctx, readTimeout)
-	defer cancel()
-	select {
-	case v.reading <- struct{}{}:
-		defer func() { <-v.reading }()
-	case <-ctx.Done():
-		return nil, errors.New("too many requests are waiting for the API server")
-	}
-	found := make([][]fleet.Node, len(names))
-	var reads errgroup.Group
-	for i, name := range names {
-		reads.Go(func() error {
-			node, exists, err := fleet.Read(ctx, v.API.Client, name)
-			if exists {
-				found[i] = []fleet.Node{node}
-			}
-			return err
-		})
-	}
-	if err := reads.Wait(); err != nil {
-		return nil, err
-	}
-	return slices.Concat(found...), nil
-}
-
 // InContact returns nil if the view has seen the cluster, and an API server answered the last time that it asked.
 func (v *View) InContact() error {
 	if c := v.contact.Load(); c != nil && c.err != nil {
@@ -143,10 +106,25 @@ func shutOut(err error) bool {
 	return unverified || apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err)
 }
 
-// BeforeTheCluster reports whether there is no API, or there has been none since this server was installed.
+// BeforeTheCluster reports whether no API has answered since this server was installed, in this run or an earlier one.
 func (v *View) BeforeTheCluster() bool {
 	c := v.contact.Load()
-	return v.API == nil || (c != nil && c.unreachable && !v.reached.Load() && !v.nodes.listed.Load())
+	return !v.reached.Load() && !v.nodes.listed.Load() && (v.API == nil || (c != nil && c.unreachable))
+}
+
+// NoClusterFor reports whether there is no cluster yet that a machine could have been a Node of. Never having reached one
+// does not show that, since the kubeconfig may be wrong. So either nothing on this host speaks of a cluster, or the machine
+// is the one that an API server's certificate has just been made for, as `kubeadm init` makes it.
+func (v *View) NoClusterFor(m *machine.Machine) bool {
+	if !v.BeforeTheCluster() {
+		return false
+	}
+	f := v.facts.Load()
+	if f.onDiskSince.IsZero() {
+		return v.API == nil
+	}
+	named := slices.ContainsFunc(m.Primary, func(addr netip.Addr) bool { return slices.Contains(f.onDisk.IPs, addr) })
+	return named && time.Since(f.onDiskSince) < foundingTime
 }
 
 // Synced reports whether this run has seen the cluster.

@@ -89,8 +89,7 @@ func TestAViewMovesToAnotherAPIServerEvenAfterARestart(t *testing.T) {
 
 	canRead := func() {
 		expect.Eventually(t, func() error {
-			_, err := v.ReadAfresh(t.Context(), []string{"a"})
-			return err
+			return v.ping(t.Context())
 		})
 	}
 	own.hangs.Store(true)

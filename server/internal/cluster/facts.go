@@ -7,10 +7,13 @@ import (
 	"fmt"
 	"io/fs"
 	"net/netip"
+	"os"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kubeletca/kubelet-ca/internal/kube"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
@@ -21,6 +24,9 @@ type facts struct {
 	serviceCIDRs              []netip.Prefix
 	served, onDisk            policy.Names // of the API server's certificate
 	apiServers, otherReplicas []string     // as HOST:PORT
+	// onDiskSince is when the file of the API server's certificate was written, or zero if there is none.
+	onDiskSince time.Time
+	backers     machine.Backers
 }
 
 func (v *View) update(change func(*facts)) {
@@ -46,7 +52,14 @@ func (v *View) readAPIServerCert() error {
 	if err != nil {
 		return fmt.Errorf("policy.apiServerCert: %w", err)
 	}
-	v.update(func(f *facts) { f.onDisk = policy.NamesOf(certs[0]) })
+	file, err := os.Stat(v.APIServerCert)
+	if err != nil {
+		return fmt.Errorf("policy.apiServerCert: %w", err)
+	}
+	v.update(func(f *facts) {
+		f.onDisk = policy.NamesOf(certs[0])
+		f.onDiskSince = file.ModTime()
+	})
 	return nil
 }
 

@@ -27,7 +27,7 @@ type nodeStore struct {
 	cache.Indexer
 	reduce cache.TransformFunc
 	listed atomic.Bool
-	// moved fires when a Node is deleted, or its addresses change.
+	// moved fires when a Node is added or deleted, or its addresses or its readiness change.
 	moved    loop.Signal
 	departed departures
 }
@@ -61,8 +61,19 @@ func newNodeStore(changed func()) *nodeStore {
 	}}, cache.WithTransformer(reduce))}
 }
 
-// Replace implements cache.ReflectorStore.
+// Replace implements cache.ReflectorStore. A Node that a new list lacks was deleted while the watch was broken.
 func (s *nodeStore) Replace(nodes []any, resourceVersion string) error {
+	defer s.moved.Fire()
+	listed := make(map[string]bool, len(nodes))
+	for _, node := range nodes {
+		name, _ := cache.MetaNamespaceKeyFunc(node) // Replace refuses one that has none
+		listed[name] = true
+	}
+	for _, stored := range s.List() {
+		if n, ok := stored.(*storedNode); ok && !listed[n.Node.Name] {
+			s.departed.add(&n.Node)
+		}
+	}
 	err := s.Indexer.Replace(nodes, resourceVersion)
 	if err == nil {
 		s.listed.Store(true)
@@ -70,18 +81,18 @@ func (s *nodeStore) Replace(nodes []any, resourceVersion string) error {
 	return err
 }
 
+// Add implements cache.ReflectorStore.
+func (s *nodeStore) Add(node any) error {
+	defer s.moved.Fire()
+	return s.Indexer.Add(node)
+}
+
 // Update implements cache.ReflectorStore.
 func (s *nodeStore) Update(node any) error {
-	addresses := func() []corev1.NodeAddress {
-		stored, _, _ := s.Get(node) // an in-memory store cannot fail
-		if n, ok := stored.(*storedNode); ok {
-			return n.Addresses
-		}
-		return nil
-	}
-	before := addresses()
+	before, _ := s.stored(node)
 	err := s.Indexer.Update(node)
-	if !slices.Equal(before, addresses()) {
+	after, _ := s.stored(node)
+	if !slices.Equal(before.Addresses, after.Addresses) || !before.ReadySince.Equal(after.ReadySince) {
 		s.moved.Fire()
 	}
 	return err
@@ -90,12 +101,18 @@ func (s *nodeStore) Update(node any) error {
 // Delete implements cache.ReflectorStore.
 func (s *nodeStore) Delete(node any) error {
 	defer s.moved.Fire()
-	if stored, _, _ := s.Get(node); stored != nil {
-		if n, ok := stored.(*storedNode); ok {
-			s.departed.add(&n.Node)
-		}
+	if last, found := s.stored(node); found {
+		s.departed.add(&last)
 	}
 	return s.Indexer.Delete(node)
+}
+
+func (s *nodeStore) stored(node any) (fleet.Node, bool) {
+	object, _, _ := s.Get(node) // an in-memory store cannot fail
+	if n, ok := object.(*storedNode); ok {
+		return n.Node, true
+	}
+	return fleet.Node{}, false
 }
 
 // Transformer implements cache.TransformingStore, so that the reflector never holds all Nodes whole.

@@ -7,13 +7,24 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 )
 
-// rememberDeleted is ample for the leader to record that a deleted Node's machine has joined.
-const rememberDeleted = 10 * time.Minute
+const (
+	// rememberDeleted is ample for the leader to record that a deleted Node's machine has joined.
+	rememberDeleted = 10 * time.Minute
+	// concurrentReads keeps a storm of requests from being a storm for the API server.
+	concurrentReads = 32
+	// nodesPerRead is about how many Nodes the API server lists for the price of finding one by its name.
+	nodesPerRead = 4
+)
 
 // departures are the Nodes that were deleted lately, by name. The zero value is ready to use.
 type departures struct {
@@ -25,7 +36,8 @@ type departures struct {
 
 // lock returns with d.mu held.
 func (d *departures) lock() {
-	if d.mu.Lock(); time.Since(d.turned) > rememberDeleted {
+	d.mu.Lock()
+	if time.Since(d.turned) > rememberDeleted {
 		d.newer, d.older, d.turned = map[string]policy.NodeTrace{}, d.newer, time.Now()
 	}
 }
@@ -47,35 +59,101 @@ func (d *departures) all() []policy.NodeTrace {
 func traceOf(n *fleet.Node) policy.NodeTrace {
 	return policy.NodeTrace{
 		Name: n.Name, Ready: !n.ReadySince.IsZero(), LastUsed: slices.MaxFunc([]time.Time{n.Created, n.ReadySince, n.LastHeard}, time.Time.Compare),
-		MachineID: n.InstanceID, Addresses: n.Dialled(),
+		ControlPlane: n.ControlPlane, MachineID: n.InstanceID, Addresses: n.Dialled(),
 	}
 }
 
-// TracesAfresh reads the Nodes that may be a machine's from the API itself, and adds those that the API no longer has.
-// The API finds a Node only by its name, so one with some other name counts once the watch has told of it.
-func (v *View) TracesAfresh(ctx context.Context, m *machine.Machine) (traces []policy.NodeTrace, _ error) {
+// namesFor returns the names under which a machine may be a Node: its own, and those of the Nodes that the watch saw list its ID or an address.
+func (v *View) namesFor(m *machine.Machine) []string {
 	names := m.NodeNames()
 	for _, key := range append(policy.Names{IPs: slices.Concat(m.Primary, m.Secondary)}.Strings(), m.ID) {
 		others, _ := v.nodes.IndexKeys(byAddress, key) // the index exists
 		names = append(names, others...)
 	}
-	names = slices.Compact(slices.Sorted(slices.Values(names)))
-	nodes, err := v.readNodes(ctx, names)
+	return slices.Compact(slices.Sorted(slices.Values(names)))
+}
+
+// LastKnown returns the Nodes that may be a machine's, as they were last seen. It may lack some.
+func (v *View) LastKnown(m *machine.Machine) (traces []policy.NodeTrace) {
+	listed := v.nodes.listed.Load()
+	for _, name := range v.namesFor(m) {
+		if node, found := v.Node(name); found {
+			traces = append(traces, traceOf(&node))
+		} else if node, found := v.remembered[name]; found && !listed {
+			traces = append(traces, traceOf(&fleet.Node{Name: name, Created: node.Created, ReadySince: node.ReadySince}))
+		}
+	}
+	return traces
+}
+
+// TracesAfresh is LastKnown from the API itself, by each machine's ID. It adds the Nodes that the API no longer has.
+// The API finds a Node only by its name, so one with some other name counts once the watch has told of it.
+func (v *View) TracesAfresh(ctx context.Context, machines machine.List) (map[string][]policy.NodeTrace, error) {
+	namesOf := map[string][]string{}
+	var all []string
+	for _, m := range machines {
+		namesOf[m.ID] = v.namesFor(m)
+		all = append(all, namesOf[m.ID]...)
+	}
+	read := v.readEach
+	if len(machines) > 1 && len(all)*nodesPerRead > len(v.nodes.ListKeys()) {
+		read = v.readAll
+	}
+	nodes, err := read(ctx, all)
 	if err != nil {
 		return nil, err
 	}
-	for i := range nodes {
-		traces = append(traces, traceOf(&nodes[i]))
-	}
-	for _, name := range names {
-		// The watch may not have told of the deletion yet.
-		if node, found := v.Node(name); found {
-			trace := traceOf(&node)
-			trace.Deleted = true
-			traces = append(traces, trace)
+	traces := map[string][]policy.NodeTrace{}
+	for _, m := range machines {
+		traces[m.ID] = nil
+		for _, name := range namesOf[m.ID] {
+			if node, found := nodes[name]; found {
+				traces[m.ID] = append(traces[m.ID], traceOf(&node))
+			}
+			// The watch may not have told of a deletion yet.
+			if node, found := v.Node(name); found {
+				trace := traceOf(&node)
+				trace.Deleted = true
+				traces[m.ID] = append(traces[m.ID], trace)
+			}
 		}
 	}
-	return append(traces, slices.DeleteFunc(v.nodes.departed.all(), func(n policy.NodeTrace) bool { return !n.UsedBy(m) })...), nil
+	for _, gone := range v.nodes.departed.all() {
+		for _, m := range machines {
+			if gone.UsedBy(m) || slices.Contains(namesOf[m.ID], gone.Name) {
+				traces[m.ID] = append(traces[m.ID], gone)
+			}
+		}
+	}
+	return traces, nil
+}
+
+func (v *View) readEach(ctx context.Context, names []string) (map[string]fleet.Node, error) {
+	var mu sync.Mutex
+	nodes := map[string]fleet.Node{}
+	var reads errgroup.Group
+	reads.SetLimit(concurrentReads)
+	for _, name := range names {
+		reads.Go(func() error {
+			node, found, err := fleet.Read(ctx, v.API.Client, name)
+			if found {
+				mu.Lock()
+				defer mu.Unlock()
+				nodes[name] = node
+			}
+			return err
+		})
+	}
+	return nodes, reads.Wait()
+}
+
+func (v *View) readAll(ctx context.Context, _ []string) (map[string]fleet.Node, error) {
+	list, err := fleet.List(ctx, v.API.Client)
+	nodes := make(map[string]fleet.Node, len(list))
+	for _, node := range list {
+		nodes[node.Name] = node
+	}
+	return nodes, err
 }
 
 // Traces returns every Node as it was last seen, and those that were deleted lately.
@@ -84,4 +162,14 @@ func (v *View) Traces() (traces []policy.NodeTrace) {
 		traces = append(traces, traceOf(&node))
 	}
 	return append(traces, v.nodes.departed.all()...)
+}
+
+// HasPods asks the API whether any Pod is bound to a node's name.
+func (v *View) HasPods(ctx context.Context, node string) (bool, error) {
+	bound := metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("spec.nodeName", node).String()}
+	pods, err := v.API.Client.CoreV1().Pods(metav1.NamespaceAll).List(ctx, bound)
+	if err != nil {
+		return false, err
+	}
+	return slices.ContainsFunc(pods.Items, func(pod corev1.Pod) bool { return pod.Spec.NodeName == node }), nil
 }

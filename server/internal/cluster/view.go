@@ -16,6 +16,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
 )
@@ -45,10 +46,9 @@ type View struct {
 	nodes *nodeStore
 	facts atomic.Pointer[facts]
 	// remembered has the Ready Nodes of the last run.
-	remembered map[string]policy.NodeReadiness
+	remembered map[string]savedNode
 	dirty      atomic.Bool
 
-	reading chan struct{}
 	// contact is the outcome of the last attempt to reach the API, or nil before the first.
 	contact atomic.Pointer[contact]
 	// reached is set once the API has answered, in this run or an earlier one.
@@ -62,12 +62,11 @@ type View struct {
 
 // NewView returns a view that knows what the last run saved.
 func NewView(o Options) (*View, error) {
-	v := &View{Options: o, reading: make(chan struct{}, maxReading)}
+	v := &View{Options: o}
 	v.nodes = newNodeStore(func() { v.dirty.Store(true) })
 	v.facts.Store(&facts{})
-	if v.reached.Store(o.Installed); o.API != nil {
-		v.restore()
-	}
+	v.reached.Store(o.Installed)
+	v.restore()
 	return v, v.readAPIServerCert()
 }
 
@@ -117,25 +116,8 @@ func (v *View) Nodes() []fleet.Node {
 	return nodes
 }
 
-// Moved fires when a Node is deleted, or its addresses change.
+// Moved fires when a Node is added or deleted, or its addresses or its readiness change.
 func (v *View) Moved() *loop.Signal { return &v.nodes.moved }
-
-// LastKnown returns the Nodes that have any of names. They may be out of date.
-func (v *View) LastKnown(names []string) (nodes []policy.NodeReadiness) {
-	synced := v.nodes.listed.Load()
-	for _, name := range names {
-		if n, ok := v.Node(name); ok {
-			nodes = append(nodes, forPolicy(&n))
-		} else if n, ok := v.remembered[name]; ok && !synced {
-			nodes = append(nodes, n)
-		}
-	}
-	return nodes
-}
-
-func forPolicy(n *fleet.Node) policy.NodeReadiness {
-	return policy.NodeReadiness{Name: n.Name, Created: n.Created.UTC(), ReadySince: n.ReadySince.UTC()}
-}
 
 // IsReal reports whether a Node of that name is a machine.
 func (v *View) IsReal(name string) bool {
@@ -169,4 +151,12 @@ func (v *View) OtherReplicas() []string { return v.facts.Load().otherReplicas }
 // RememberReplicas keeps where the other replicas are, for when their Leases cannot be read.
 func (v *View) RememberReplicas(addresses []string) {
 	v.update(func(f *facts) { f.otherReplicas = append([]string{}, addresses...) })
+}
+
+// Backers returns what RememberBackers was last given, in this run or an earlier one.
+func (v *View) Backers() machine.Backers { return v.facts.Load().backers }
+
+// RememberBackers keeps what the cloud has learned of its machines' names, for a restart during an outage.
+func (v *View) RememberBackers(backers machine.Backers) {
+	v.update(func(f *facts) { f.backers = backers })
 }

@@ -44,15 +44,16 @@ type Pipeline interface {
 // A Controller serves for one term of leadership.
 type Controller struct {
 	serverconfig.CSR
-	Client   kubernetes.Interface
-	Pipeline Pipeline
-	Policy   *policy.Policy
-	Witness  *Witness
-	Machines *sources.Set
-	Nodes    *cluster.View
-	Metrics  *metrics.Metrics
-	Log      *slog.Logger
-	Now      func() time.Time
+	Client    kubernetes.Interface
+	Pipeline  Pipeline
+	Policy    *policy.Policy
+	Witness   *Witness
+	Takeovers *Takeovers
+	Machines  *sources.Set
+	Nodes     *cluster.View
+	Metrics   *metrics.Metrics
+	Log       *slog.Logger
+	Now       func() time.Time
 
 	waiting waiting
 	listed  atomic.Bool
@@ -70,6 +71,12 @@ func (c *Controller) Run(ctx context.Context) {
 	context.AfterFunc(ctx, c.queue.ShutDown)
 	var running sync.WaitGroup
 	running.Go(func() { watcher{c}.run(ctx) })
+	running.Go(func() {
+		loop.Reconcile(ctx, c.Log, "denying the names that a token took over", time.Minute, &c.Takeovers.found, c.Takeovers.settleAll)
+	})
+	running.Go(func() {
+		loop.Reconcile(ctx, c.Log, "pruning the notes of takeovers", time.Hour, nil, c.Takeovers.prune)
+	})
 	running.Go(func() { loop.Every(ctx, 2*time.Second, nil, c.takeStock) })
 	running.Go(func() {
 		if cache.WaitForCacheSync(ctx.Done(), c.listed.Load) {

@@ -34,6 +34,9 @@ func recordOf(request *certsv1.CertificateSigningRequest) *audit.Record {
 
 // decide gathers what policy needs. It asks the inventory afresh each time.
 func (c *Controller) decide(ctx context.Context, request *certsv1.CertificateSigningRequest, record *audit.Record) (policy.Grant, error) {
+	if err := c.Takeovers.settle(ctx, record.Node); err != nil {
+		return policy.Grant{}, err
+	}
 	_, facts, err := c.Pipeline.Facts(ctx)
 	if err != nil {
 		return policy.Grant{}, err

@@ -24,7 +24,7 @@ func (w world) Facts(context.Context) (*keyset.Snapshot, *policy.Facts, error) {
 
 func TestNoRequestIsDecidedWithoutTheOperatorsOrders(t *testing.T) {
 	_, noKeyset := new(keyset.Keeper).Require()
-	c := &Controller{Pipeline: world{factsErr: noKeyset}, Policy: &policy.Policy{}}
+	c := &Controller{Pipeline: world{factsErr: noKeyset}, Policy: &policy.Policy{}, Takeovers: &Takeovers{}}
 	_, err := c.decide(t.Context(), &certsv1.CertificateSigningRequest{}, audit.Begin(audit.CSRAPI))
 	expect.Error(t, err, "no keyset yet")
 }

@@ -50,7 +50,8 @@ func (c *Controller) decideVirtual(ctx context.Context, virtual *policy.VirtualK
 	}
 	// The pod gets its host's address only if the host itself could.
 	borrowed := slices.DeleteFunc(slices.Clone(grant.Names().IPs), func(addr netip.Addr) bool { return !slices.Contains(pod.Host.Primary, addr) })
-	if err := c.Machines.Vet(ctx, &machine.Claim{Machine: pod.Host, IPs: borrowed, Denied: facts.Orders.Denies, DryRun: c.Mode == serverconfig.Observe}); err != nil {
+	claim := &machine.Claim{Machine: pod.Host, IPs: borrowed, Terms: facts.Orders.Terms(facts.Now, grant.Lifetime()), DryRun: c.Mode == serverconfig.Observe}
+	if err := c.Machines.Vet(ctx, claim); err != nil {
 		return policy.Grant{}, err
 	}
 	return grant, nil

@@ -6,10 +6,7 @@ import (
 	certsv1 "k8s.io/api/certificates/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
-
-	"github.com/kubeletca/kubelet-ca/internal/kube"
 )
 
 // pageSize is about 3 MB of requests.
@@ -21,13 +18,11 @@ type watcher struct{ *Controller }
 // IsWatchListSemanticsUnSupported keeps the reflector from streaming the list, which it would hold whole.
 func (watcher) IsWatchListSemanticsUnSupported() bool { return true }
 
+// run follows the requests of every signer in one watch, so that those for client certificates come in order with the rest.
 func (w watcher) run(ctx context.Context) {
 	source := cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
-		ListWithContextFunc: w.list,
-		WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
-			o.FieldSelector = kube.ServingCSRs
-			return w.Client.CertificatesV1().CertificateSigningRequests().Watch(ctx, o)
-		},
+		ListWithContextFunc:  w.list,
+		WatchFuncWithContext: w.Client.CertificatesV1().CertificateSigningRequests().Watch,
 	}, w)
 	cache.NewReflectorWithOptions(source, &certsv1.CertificateSigningRequest{}, w, cache.ReflectorOptions{Name: "certificatesigningrequests"}).RunWithContext(ctx)
 }
@@ -35,7 +30,7 @@ func (w watcher) run(ctx context.Context) {
 // list takes in one page at a time, and tells the reflector only where to watch from.
 func (w watcher) list(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
 	w.waiting.beginList()
-	options, total, tooOld := metav1.ListOptions{FieldSelector: kube.ServingCSRs, Limit: pageSize}, 0, 0
+	options, total, tooOld := metav1.ListOptions{Limit: pageSize}, 0, 0
 	for {
 		page, err := w.Client.CertificatesV1().CertificateSigningRequests().List(ctx, options)
 		if err != nil {
@@ -48,7 +43,7 @@ func (w watcher) list(ctx context.Context, _ metav1.ListOptions) (runtime.Object
 		}
 		if total, options.Continue = total+len(page.Items), page.Continue; page.Continue == "" {
 			backlog := w.waiting.endList()
-			w.Log.Info("listed the kubelet-serving requests", "requests", total, "requestersWaiting", len(backlog), "passedOverAsOld", tooOld)
+			w.Log.Info("listed the requests", "requests", total, "requestersWaiting", len(backlog), "passedOverAsOld", tooOld)
 			w.setBacklog(backlog)
 			return &certsv1.CertificateSigningRequestList{ListMeta: metav1.ListMeta{ResourceVersion: page.ResourceVersion}}, nil
 		}
@@ -60,6 +55,7 @@ func (w watcher) see(object any) (_ *certsv1.CertificateSigningRequest, ours boo
 	request, ok := object.(*certsv1.CertificateSigningRequest)
 	if ok {
 		w.Witness.see(request)
+		w.Takeovers.see(request)
 	}
 	return request, ok && w.concerns(request)
 }
@@ -84,6 +80,7 @@ func (w watcher) Update(object any) error {
 func (w watcher) Delete(object any) error {
 	if request, ok := object.(*certsv1.CertificateSigningRequest); ok {
 		w.waiting.remove(request)
+		w.Takeovers.forget(request)
 	}
 	return nil
 }

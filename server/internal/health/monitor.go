@@ -25,6 +25,7 @@ type Part string
 // The parts.
 const (
 	Signer    Part = "signer"
+	Keyset    Part = "keyset"
 	Audit     Part = "audit"
 	TLS       Part = "tls"
 	Clock     Part = "clock"

@@ -33,5 +33,5 @@ func (a Anchors) HeldKey(chain []*x509.Certificate, now time.Time) (policy.HeldK
 	}
 	// Expired will do: the node that needs a new certificate most has only such a one.
 	ours := slices.ContainsFunc(a.CAs, func(ca *keyset.CA) bool { return pkiutil.IssuedBy(leaf, ca.Cert()) })
-	return policy.HeldKey{Node: node, DNSNames: leaf.DNSNames, IssuedAt: policy.IssuedAt(leaf)}, ours
+	return policy.HeldKey{Node: node, Names: policy.NamesOf(leaf), IssuedAt: policy.IssuedAt(leaf), NotAfter: leaf.NotAfter}, ours
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/x509"
 	"net/netip"
+	"slices"
 
 	"github.com/kubeletca/kubelet-ca/internal/audit"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
@@ -21,7 +22,6 @@ import (
 type Joiner struct {
 	*Pipeline
 	Machines machine.Inventory
-	Records  joined.Store
 	CA       *ClientCA
 }
 
@@ -34,7 +34,7 @@ type Joined struct {
 
 // Join goes as Issue does. It decides on nothing that it has not just read, and records the join before it signs.
 func (j *Joiner) Join(ctx context.Context, source netip.Addr, call *pb.JoinRequest, record *audit.Record) (Joined, error) {
-	claim, err := j.verifier.Screen(call.GetIdentity(), j.now())
+	claim, err := j.Verifier.Screen(call.GetIdentity(), j.now())
 	if err != nil {
 		return Joined{}, err
 	}
@@ -53,11 +53,11 @@ func (j *Joiner) Join(ctx context.Context, source netip.Addr, call *pb.JoinReque
 	if err != nil {
 		return Joined{}, err
 	}
-	entry, evidence, facts, err := j.readAfresh(ctx, source, m)
+	entry, evidence, facts, err := j.readAfresh(ctx, source, m, record.Node)
 	if err != nil {
 		return Joined{}, err
 	}
-	grant, err := j.policy.GrantJoin(m, request, evidence, facts)
+	grant, err := j.Policy.GrantJoin(m, request, evidence, facts)
 	if err != nil {
 		return Joined{}, err
 	}
@@ -67,7 +67,7 @@ func (j *Joiner) Join(ctx context.Context, source netip.Addr, call *pb.JoinReque
 
 // machineOf also asks for the machine by its node name, which shows whether another live one has that too.
 func (j *Joiner) machineOf(ctx context.Context, caller machine.Caller, node string, record *audit.Record) (*machine.Machine, error) {
-	m, err := j.verifier.ByCaller(ctx, caller, node)
+	m, err := j.Verifier.ByCaller(ctx, caller, node, j.idHint)
 	if err != nil {
 		return nil, err
 	}
@@ -82,23 +82,25 @@ func (j *Joiner) machineOf(ctx context.Context, caller machine.Caller, node stri
 	return m, err
 }
 
-func (j *Joiner) readAfresh(ctx context.Context, source netip.Addr, m *machine.Machine) (joined.Entry, *policy.JoinEvidence, *policy.Facts, error) {
-	if err := j.view.Wait(ctx); err != nil {
+func (j *Joiner) readAfresh(ctx context.Context, source netip.Addr, m *machine.Machine, node string) (joined.Entry, *policy.JoinEvidence, *policy.Facts, error) {
+	if err := j.Cluster.Wait(ctx); err != nil {
 		return joined.Entry{}, nil, nil, err
 	}
-	nodes, err := j.view.TracesAfresh(ctx, m)
-	if err != nil {
-		return joined.Entry{}, nil, nil, fleet.Unseen(err)
-	}
-	entry, err := j.Records.Get(ctx, m.ID)
+	history, entry, err := j.History.Afresh(ctx, m)
 	if err != nil {
 		return joined.Entry{}, nil, nil, joined.Unavailable(err)
 	}
-	keys, err := j.signer.keeper.Afresh(ctx)
+	evidence := &policy.JoinEvidence{Sources: j.addressesOf(source), History: history}
+	if slices.ContainsFunc(history.Nodes, func(n policy.NodeTrace) bool { return n.Name == node && n.ControlPlane && !n.UsedBy(m) }) {
+		if evidence.PodsLeft, err = j.Cluster.HasPods(ctx, node); err != nil {
+			return joined.Entry{}, nil, nil, fleet.Unseen(err)
+		}
+	}
+	keys, err := j.Signer.keeper.Afresh(ctx)
 	if err != nil {
 		return joined.Entry{}, nil, nil, refusal.New(refusal.KeysetUnavailable, "the server cannot see whether %s is denied", m.ID).Because(err)
 	}
-	return entry, &policy.JoinEvidence{Sources: j.addressesOf(source), Record: entry.Record, Nodes: nodes}, j.view.Facts(keys.Orders, j.now()), nil
+	return entry, evidence, j.Cluster.Facts(keys.Orders, j.now()), nil
 }
 
 func (j *Joiner) recordAndSign(ctx context.Context, entry joined.Entry, grant policy.JoinGrant, record *audit.Record) (Joined, error) {
@@ -108,15 +110,15 @@ func (j *Joiner) recordAndSign(ctx context.Context, entry joined.Entry, grant po
 	}
 	// Of two requests at once, one fails here. Its retry is then refused, or is a repeat if it has the same key.
 	if grant.Record != nil {
-		if err := j.Records.Put(ctx, entry, grant.Record); err != nil {
+		if err := j.History.Records.Put(ctx, entry, grant.Record); err != nil {
 			return Joined{}, joined.Unavailable(err)
 		}
 	}
-	serving, err := j.signer.Sign(grant.Serving, record)
+	serving, err := j.Signer.Sign(grant.Serving, record)
 	if err != nil {
 		return Joined{}, err
 	}
-	leaf, err := j.signer.signAs(authority.NewIssuer(chain, key), grant.Client, record)
+	leaf, err := j.Signer.signAs(authority.NewIssuer(chain, key), grant.Client, record)
 	if err != nil {
 		return Joined{}, err
 	}

@@ -6,11 +6,13 @@ package issuance
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/audit"
+	"github.com/kubeletca/kubelet-ca/internal/kube/joined"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/proof"
@@ -20,34 +22,33 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
 	"github.com/kubeletca/kubelet-ca/server/internal/identity"
+	"github.com/kubeletca/kubelet-ca/server/internal/joins"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 )
 
 // A Pipeline answers agents' requests.
 type Pipeline struct {
-	sources  *guard.Sources
-	verifier provider.Verifier
-	view     *cluster.View
-	policy   *policy.Policy
-	signer   *Signer
-	now      func() time.Time
-	// hostAddresses are what a connection from loopback stands for.
-	hostAddresses func() []netip.Addr
+	Callers  *guard.Sources
+	Verifier provider.Verifier
+	Cluster  *cluster.View
+	// History is nil where the server runs with no Kubernetes API.
+	History *joins.Historian
+	Policy  *policy.Policy
+	Signer  *Signer
+	// HostAddresses are what a connection from loopback stands for.
+	HostAddresses func() []netip.Addr
+	// Defer says why a request is better left to another replica, when this one cannot read the keyset.
+	Defer func(context.Context) error
 }
 
-// NewPipeline returns a Pipeline.
-func NewPipeline(sources *guard.Sources, verifier provider.Verifier, view *cluster.View,
-	rules *policy.Policy, signer *Signer, hostAddresses func() []netip.Addr,
-) *Pipeline {
-	return &Pipeline{sources: sources, verifier: verifier, view: view, policy: rules, signer: signer, now: signer.keeper.Now, hostAddresses: hostAddresses}
-}
+func (p *Pipeline) now() time.Time { return p.Signer.keeper.Now() }
 
 // Issue answers the Issue RPC. The checks that cost nothing come first, and calls to the provider last.
 func (p *Pipeline) Issue(ctx context.Context, source netip.Addr, call *pb.IssueRequest, record *audit.Record) (Issued, error) {
 	if len(call.GetKeyProofs()) > proof.MaxKeyProofs {
 		return Issued{}, refusal.New(refusal.BadRequest, "the request has more than %d key proofs", proof.MaxKeyProofs)
 	}
-	claim, err := p.verifier.Screen(call.GetIdentity(), p.now())
+	claim, err := p.Verifier.Screen(call.GetIdentity(), p.now())
 	if err != nil {
 		return Issued{}, err
 	}
@@ -59,7 +60,7 @@ func (p *Pipeline) Issue(ctx context.Context, source netip.Addr, call *pb.IssueR
 	if err != nil {
 		return Issued{}, err
 	}
-	m, err := p.verifier.ByCaller(ctx, caller, request.NodeName())
+	m, err := p.Verifier.ByCaller(ctx, caller, request.NodeName(), p.idHint)
 	if err != nil {
 		return Issued{}, err
 	}
@@ -72,8 +73,15 @@ func (p *Pipeline) Issue(ctx context.Context, source netip.Addr, call *pb.IssueR
 	if err != nil {
 		return Issued{}, err
 	}
-	record.Node, record.KeyCheck = grant.Node(), keyCheck
-	return p.signer.Sign(grant, record)
+	record.Node = grant.Node()
+	record.KeyCheck = keyCheck
+	return p.Signer.Sign(grant, record)
+}
+
+// idHint returns the machine that a Node says it is on, or "".
+func (p *Pipeline) idHint(name string) string {
+	node, _ := p.Cluster.Node(name)
+	return node.InstanceID
 }
 
 // nameOf returns the name that a machine asks for if it has that name, and otherwise its default.
@@ -86,47 +94,68 @@ func nameOf(m *machine.Machine, asked string) string {
 
 // decide asks the Kubernetes API only if the answer depends on it, so that a node with a key proof is served while the API is down.
 func (p *Pipeline) decide(ctx context.Context, m *machine.Machine, r policy.Request, e *policy.Evidence, facts *policy.Facts) (policy.Grant, policy.KeyCheck, error) {
-	grant, keyCheck, err := p.policy.GrantAgent(m, r, e, facts)
+	grant, keyCheck, err := p.Policy.GrantAgent(m, r, e, facts)
 	if reason := refusal.ReasonOf(err); reason != refusal.ClusterUnavailable && reason != refusal.KeyProofRequired {
 		return grant, keyCheck, err
 	}
-	var cause error
-	if e.Nodes, cause = p.view.ReadAfresh(ctx, m.NodeNames()); cause != nil {
+	if p.History == nil {
+		return policy.Grant{}, "", refusal.From(err).Advise("Sign the request with one of the node's keys, or give the server --kubeconfig.")
+	}
+	history, entry, cause := p.History.Afresh(ctx, m)
+	if cause != nil {
 		return policy.Grant{}, "", refusal.From(err).Because(cause)
 	}
+	e.History = history
 	e.View = policy.Current
-	if grant, keyCheck, err = p.policy.GrantAgent(m, r, e, facts); keyCheck != policy.KeyWaived {
+	grant, keyCheck, err = p.Policy.GrantAgent(m, r, e, facts)
+	if keyCheck != policy.KeyWaived {
 		return grant, keyCheck, err
 	}
-	// An admin may have ended the waiver while this replica could not follow the keyset.
-	keys, cause := p.signer.keeper.Afresh(ctx)
+	// An admin may have ended the waiver since the orders were read.
+	keys, cause := p.Signer.keeper.Afresh(ctx)
 	if cause != nil {
 		return policy.Grant{}, "", refusal.New(refusal.KeysetUnavailable, "the server cannot see whether the waiver for %s still stands", m.ID).Because(cause)
 	}
 	facts.Orders = keys.Orders
-	return p.policy.GrantAgent(m, r, e, facts)
+	grant, keyCheck, err = p.Policy.GrantAgent(m, r, e, facts)
+	if err != nil {
+		return policy.Grant{}, "", err
+	}
+	if err := p.History.Records.Put(ctx, entry, policy.SpendWaivers(m, r, &history, facts)); err != nil {
+		return policy.Grant{}, "", joined.Unavailable(err)
+	}
+	return grant, keyCheck, nil
 }
 
-// Facts returns what policy needs to know, once the server knows it.
+// Facts returns what policy needs to know, once the server knows it. It reads the keyset afresh, so a denial counts from the moment that it is stored.
 func (p *Pipeline) Facts(ctx context.Context) (*keyset.Snapshot, *policy.Facts, error) {
-	keys, err := p.signer.keeper.Require()
-	if err != nil {
+	if _, err := p.Signer.keeper.Require(); err != nil {
 		return nil, nil, err
 	}
-	if err := p.view.Wait(ctx); err != nil {
+	if err := p.Cluster.Wait(ctx); err != nil {
 		return nil, nil, err
 	}
-	return keys, p.view.Facts(keys.Orders, p.now()), nil
+	unseen := p.Signer.keeper.CatchUp(ctx)
+	if unseen != nil {
+		if err := p.Defer(ctx); err != nil {
+			return nil, nil, refusal.New(refusal.KeysetUnavailable, "this replica cannot read the keyset, and leaves the request to one that knows more").
+				Advise("Ask another replica.").Because(errors.Join(unseen, err))
+		}
+	}
+	keys := p.Signer.keeper.Current()
+	facts := p.Cluster.Facts(keys.Orders, p.now())
+	facts.OrdersUnseen = unseen != nil
+	return keys, facts, nil
 }
 
 // identify has the provider verify a claim, unless its source has sent too many bad ones.
 func (p *Pipeline) identify(ctx context.Context, source netip.Addr, claim provider.Claim, signed []byte, record *audit.Record) (caller machine.Caller, err error) {
-	done, err := p.sources.Prove(source)
+	done, err := p.Callers.Prove(source)
 	if err != nil {
 		return machine.Caller{}, err
 	}
 	defer func() { done(err != nil && isJunk(refusal.ReasonOf(err))) }()
-	if caller, err = claim(ctx, p.policy.Cluster, signed); err == nil {
+	if caller, err = claim(ctx, p.Policy.Cluster, signed); err == nil {
 		// Not otherwise: anyone with a cloud account can prove some name, and must count as a stranger.
 		record.Caller, record.MachineSource, record.InstanceID = caller.Name, machine.AWS, caller.MachineID
 	} else {
@@ -143,12 +172,13 @@ func isJunk(reason refusal.Reason) bool {
 // evidence leaves out key proofs that do not verify: a node sends all that it has, and some may be a baked image's.
 func (p *Pipeline) evidence(source netip.Addr, call *pb.IssueRequest, m *machine.Machine, keys *keyset.Snapshot) *policy.Evidence {
 	e := &policy.Evidence{Sources: p.addressesOf(source)}
-	if e.Nodes = p.view.LastKnown(m.NodeNames()); p.view.BeforeTheCluster() {
+	e.Nodes = p.Cluster.LastKnown(m)
+	if p.Cluster.NoClusterFor(m) {
 		e.View = policy.NoCluster
 	}
-	anchors := identity.Anchors{CAs: keys.CAs, ClientCAs: p.view.ClientCAs()}
+	anchors := identity.Anchors{CAs: keys.CAs, ClientCAs: p.Cluster.ClientCAs()}
 	for _, keyProof := range call.GetKeyProofs() {
-		if chain, err := proof.VerifyKey(keyProof, proof.ForIssue, p.policy.Cluster, call.GetCsr()); err == nil {
+		if chain, err := proof.VerifyKey(keyProof, proof.ForIssue, p.Policy.Cluster, call.GetCsr()); err == nil {
 			if key, genuine := anchors.HeldKey(chain, p.now()); genuine {
 				e.Keys = append(e.Keys, key)
 			}
@@ -159,8 +189,8 @@ func (p *Pipeline) evidence(source netip.Addr, call *pb.IssueRequest, m *machine
 
 // addressesOf returns the addresses that a connection's source stands for.
 func (p *Pipeline) addressesOf(source netip.Addr) []netip.Addr {
-	if source.IsLoopback() && p.policy.SourceAddress != policy.IgnoreSource {
-		return p.hostAddresses()
+	if source.IsLoopback() && p.Policy.SourceAddress != policy.IgnoreSource {
+		return p.HostAddresses()
 	}
 	return []netip.Addr{source}
 }

@@ -17,7 +17,7 @@ import (
 // The server's own tests connect only from loopback, so they cannot show this.
 func TestOnlyLoopbackStandsForTheServersHost(t *testing.T) {
 	host, stranger := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("10.0.0.2")
-	p := &Pipeline{policy: &policy.Policy{}, view: testpki.Must(cluster.NewView(cluster.Options{})), hostAddresses: func() []netip.Addr { return []netip.Addr{host} }}
+	p := &Pipeline{Policy: &policy.Policy{}, Cluster: testpki.Must(cluster.NewView(cluster.Options{})), HostAddresses: func() []netip.Addr { return []netip.Addr{host} }}
 	member := &machine.Machine{Primary: []netip.Addr{host}}
 	for source, want := range map[netip.Addr]netip.Addr{netip.IPv6Loopback(): host, stranger: stranger} {
 		expect.Equal(t, p.evidence(source, nil, member, &keyset.Snapshot{Keyset: &keyset.Keyset{}}).Sources, []netip.Addr{want})
@@ -36,13 +36,13 @@ func TestOnlyACallersFaultCountsAgainstIt(t *testing.T) {
 }
 
 func TestASourceThatIsHeldBackCostsNoCallToSTS(t *testing.T) {
-	p, source := &Pipeline{sources: guard.NewSources(guard.Limits{Rate: 1})}, netip.MustParseAddr("10.0.0.1")
-	testpki.Must(p.sources.Prove(source))
+	p, source := &Pipeline{Callers: guard.NewSources(guard.Limits{Rate: 1})}, netip.MustParseAddr("10.0.0.1")
+	testpki.Must(p.Callers.Prove(source))
 	_, err := p.identify(t.Context(), source, nil, nil, nil)
 	expect.Equal(t, refusal.ReasonOf(err), refusal.RateLimited)
 }
 
 func TestThereAreNoFactsWithoutTheOperatorsOrders(t *testing.T) {
-	_, _, err := (&Pipeline{signer: NewSigner(&keyset.Keeper{}, nil, nil)}).Facts(t.Context())
+	_, _, err := (&Pipeline{Signer: NewSigner(&keyset.Keeper{}, nil, nil)}).Facts(t.Context())
 	expect.Error(t, err, "no keyset yet")
 }

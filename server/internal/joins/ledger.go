@@ -1,4 +1,5 @@
-// Package joins keeps the records of joins complete, and no longer than their machines. Only the leader runs it.
+// Package joins knows which machines have ever been Nodes. The leader's Ledger keeps the
+// records of that complete, and no longer than their machines. Each replica's Historian reads them.
 package joins
 
 import (
@@ -36,6 +37,8 @@ type Ledger struct {
 	Now      func() time.Time
 
 	looks map[spell]look
+	// earlier has the records that there were when the term began, which saves a write for each.
+	earlier map[string]joined.Entry
 }
 
 // A look is how far the ledger has got with a Node.
@@ -52,11 +55,18 @@ type spell struct {
 }
 
 // RecordNodes records the machines that became nodes in some other way, such as with a
-// bootstrap token. Without that, deleting such a Node would let one of its Pods join.
+// bootstrap token. Without that, deleting such a Node would let one of its Pods join, or go without a key.
 func (l *Ledger) RecordNodes(ctx context.Context) error {
 	owns, err := l.Machines.OwnedNames(ctx)
 	if err != nil {
 		return err
+	}
+	if l.earlier == nil {
+		listing, err := l.Records.List(ctx)
+		if err != nil {
+			return err
+		}
+		l.earlier = listing.Entries
 	}
 	var mu sync.Mutex
 	looks, writes, now := map[spell]look{}, make(chan struct{}, concurrentWrites), l.Now()
@@ -110,12 +120,12 @@ func (l *Ledger) machineOf(ctx context.Context, node *policy.NodeTrace, owns fun
 }
 
 func (l *Ledger) record(ctx context.Context, m *machine.Machine, node *policy.NodeTrace, writes chan struct{}) (done bool, _ error) {
+	if _, recorded := l.earlier[m.ID]; recorded {
+		return true, nil
+	}
 	writes <- struct{}{}
 	defer func() { <-writes }()
-	entry, err := l.Records.Get(ctx, m.ID)
-	if err == nil && entry.Record == nil {
-		err = l.Records.Put(ctx, entry, &policy.JoinRecord{Node: node.Name, At: l.Now()})
-	}
+	err := l.Records.Put(ctx, joined.Entry{Machine: m.ID}, &policy.JoinRecord{Node: node.Name, At: l.Now()})
 	if apierrors.IsAlreadyExists(err) {
 		return true, nil
 	}
@@ -124,7 +134,7 @@ func (l *Ledger) record(ctx context.Context, m *machine.Machine, node *policy.No
 
 // Sweep deletes the records of machines that can never run again.
 func (l *Ledger) Sweep(ctx context.Context) error {
-	entries, err := l.Records.List(ctx)
+	listing, err := l.Records.List(ctx)
 	if err != nil {
 		return err
 	}
@@ -132,7 +142,7 @@ func (l *Ledger) Sweep(ctx context.Context) error {
 	var ended atomic.Int32
 	var group errgroup.Group
 	group.SetLimit(concurrentLookUps)
-	for _, entry := range entries {
+	for _, entry := range listing.Entries {
 		group.Go(func() error {
 			presence := l.Machines.PresenceOf(ctx, entry.Machine, "")
 			if presence != machine.Gone && (presence != machine.Unlisted || l.Now().Sub(entry.Record.At) < unlistedAfter) {

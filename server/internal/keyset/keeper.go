@@ -26,6 +26,11 @@ const (
 // ErrBadSeed marks CA files that cannot seed a keyset.
 var ErrBadSeed = errors.New("cannot seed the keyset")
 
+// nothingNewer marks a store that was read, and has no keyset or an older one. It hides no order from this replica.
+type nothingNewer struct{ error }
+
+func (n nothingNewer) Unwrap() error { return n.error }
+
 // A Keeper is one replica's hold on the keyset. It follows the store, and keeps
 // the last good keyset in memory and on disk for when the store fails.
 type Keeper struct {
@@ -108,8 +113,28 @@ func (k *Keeper) Afresh(ctx context.Context) (*Snapshot, error) {
 	if k.begun.Load() != before {
 		return k.Current(), k.lastErr
 	}
-	s, _, err := k.refresh(ctx)
+	// It serves others too, so this caller's leaving must not end it.
+	s, _, err := k.refresh(context.WithoutCancel(ctx))
 	return s, err
+}
+
+// Unseen says why the store may hold orders that this replica lacks, going by the last look at it.
+func (k *Keeper) Unseen() error { return unseen(k.StoreError()) }
+
+// CatchUp is Unseen after a fresh read. It does not wait for a store that is already known to fail.
+func (k *Keeper) CatchUp(ctx context.Context) error {
+	if err := k.Unseen(); err != nil {
+		return err
+	}
+	_, err := k.Afresh(ctx)
+	return unseen(err)
+}
+
+func unseen(storeErr error) error {
+	if _, harmless := errors.AsType[nothingNewer](storeErr); harmless {
+		return nil
+	}
+	return storeErr
 }
 
 func (k *Keeper) refresh(ctx context.Context) (*Snapshot, Version, error) {
@@ -143,7 +168,7 @@ func (k *Keeper) load(ctx context.Context) (Version, error) {
 		data, version, err = k.Store.Load(storeCtx)
 	}
 	if errors.Is(err, ErrAbsent) {
-		return "", fmt.Errorf("%s %w, and a replica that has had a keyset never seeds again; see `kubelet-ca keyset --help`", k.Store, err)
+		return "", nothingNewer{fmt.Errorf("%s %w, and a replica that has had a keyset never seeds again; see `kubelet-ca keyset --help`", k.Store, err)}
 	}
 	if err != nil {
 		return "", fmt.Errorf("reading %s: %w", k.Store, err)
@@ -204,7 +229,7 @@ func (k *Keeper) keepCache() {
 // another course. That could trust a retired CA again, and lose the only copy of a key.
 func (k *Keeper) checkSuccession(old, next *Keyset, from string) error {
 	if next.Revision < old.Revision {
-		return fmt.Errorf("%s went back from revision %d to %d; see `kubelet-ca keyset --help`", from, old.Revision, next.Revision)
+		return nothingNewer{fmt.Errorf("%s went back from revision %d to %d; see `kubelet-ca keyset --help`", from, old.Revision, next.Revision)}
 	}
 	stored := func(k *Keyset) []byte {
 		data, _ := k.Marshal() // both have been validated

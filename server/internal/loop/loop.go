@@ -1,4 +1,4 @@
-// Package loop has the two shapes of the server's background work.
+// Package loop has the shapes of the server's background work, and of the reads that requests share.
 package loop
 
 import (

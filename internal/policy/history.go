@@ -1,0 +1,71 @@
+package policy
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/pkiutil"
+)
+
+// History is what shows whether a machine has ever been a Node. Both joining and the key proof turn on that.
+type History struct {
+	// Record is nil if the machine has none.
+	Record *JoinRecord
+	// Nodes has the Nodes that have any of the machine's names, its ID or its addresses.
+	Nodes []NodeTrace
+}
+
+// nodeOf returns a name under which the machine has been a Node.
+func (h *History) nodeOf(m *machine.Machine) (node string, hasBeen bool) {
+	if i := slices.IndexFunc(h.Nodes, func(n NodeTrace) bool { return n.UsedBy(m) }); i >= 0 {
+		return h.Nodes[i].Name, true
+	}
+	if h.Record != nil {
+		return h.Record.Node, true
+	}
+	return "", false
+}
+
+// A JoinRecord says that a machine has had its one join.
+type JoinRecord struct {
+	Node string
+	At   time.Time
+	// Key is the client key's. It is zero if the machine became a node in some other way.
+	Key pkiutil.Pin
+	// RejoinUntil is set while an operator lets the machine join once more.
+	RejoinUntil time.Time
+	// Waiver is nil unless the machine has used a waiver of the key proof.
+	Waiver *WaiverUse
+}
+
+// A NodeTrace is what a Node object, present or lately deleted, shows of who has used its name.
+type NodeTrace struct {
+	Name string
+	// LastUsed is the latest sign of a kubelet: the Node's creation, its turning Ready, or a report of its status.
+	LastUsed       time.Time
+	Ready, Deleted bool
+	// ControlPlane is set if it has the control plane's label, which a kubelet cannot give itself.
+	ControlPlane bool
+	// MachineID and Addresses are the kubelet's own word. Either may be empty.
+	MachineID string
+	Addresses []netip.Addr
+}
+
+// UsedBy tells a machine's own Node from one that an earlier or another holder of the name has.
+func (n *NodeTrace) UsedBy(m *machine.Machine) bool {
+	hasAddress := slices.ContainsFunc(n.Addresses, func(addr netip.Addr) bool {
+		return slices.Contains(m.Primary, addr) || slices.Contains(m.Secondary, addr)
+	})
+	switch {
+	case n.LastUsed.Before(m.FirstStart):
+		return false
+	case n.MachineID == m.ID, slices.Contains(m.AssignedNames, n.Name):
+		return true
+	case slices.Contains(m.ChosenNames, n.Name):
+		return hasAddress || n.MachineID == "" // the name may have been moved from a machine that still runs
+	}
+	// A token lets a kubelet have any name. Another network may reuse the address.
+	return hasAddress && n.MachineID == ""
+}

@@ -1,0 +1,69 @@
+// Package model_test runs the real server, with two replicas and every source of machines, through random histories.
+// Kubernetes and AWS are simulated.
+package model_test
+
+import (
+	"flag"
+	"fmt"
+	"testing"
+	"time"
+)
+
+var (
+	firstSeed = flag.Uint64("model.seed", 1, "the first seed of TestAnyWorker")
+	seedCount = flag.Uint64("model.seeds", 4, "how many seeds it runs")
+	runFor    = flag.Duration("model.for", 0, "go on with further seeds for this long")
+)
+
+const modelSteps = 80
+
+// TestAnyWorker has honest machines live their lives, while a rogue worker, a Pod with its node's cloud
+// credentials and the holder of a bootstrap token take random steps. Every answer is checked as it is given.
+func TestAnyWorker(t *testing.T) {
+	began := time.Now()
+	next := *firstSeed
+	for !t.Failed() && (next == *firstSeed || time.Since(began) < *runFor) {
+		t.Run(fmt.Sprint("from-", next), func(t *testing.T) {
+			for seed := next; seed < next+*seedCount; seed++ {
+				t.Run(fmt.Sprint("seed-", seed), func(t *testing.T) {
+					t.Parallel()
+					live(newWorld(t, seed))
+				})
+			}
+		})
+		next += *seedCount
+	}
+	t.Logf("ran %d seeds of %d steps", next-*firstSeed, modelSteps)
+}
+
+func live(w *world) {
+	for _, source := range sources {
+		w.boot(source)
+	}
+	steps := []struct {
+		weight int
+		take   func()
+	}{
+		{4, func() { w.boot(pick(w, sources)) }},
+		{3, w.goNotReady}, {4, w.comeBack}, {3, w.changeAddress}, {3, w.end}, {4, w.registerAgain}, {1, w.loseKeys},
+		{2, w.deny}, {2, w.allow}, {1, w.cutOff}, {1, w.restartReplica}, {1, w.serveAll},
+		{5, w.rogueLiesInWait}, {4, w.rogueHarvests}, {2, w.rogueAsksForAnything},
+		{5, w.podAsks}, {3, w.tokenTakesOver}, {3, w.tokenRegisters},
+	}
+	var weighted []func()
+	for _, step := range steps {
+		for range step.weight {
+			weighted = append(weighted, step.take)
+		}
+	}
+	for range modelSteps {
+		pick(w, weighted)()
+		w.rogueAsks()
+	}
+	w.cutOff()
+	w.serveAll()
+}
+
+func pick[T any](w *world, from []T) T { return from[w.random.IntN(len(from))] }
+
+func (w *world) oneIn(n int) bool { return w.random.IntN(n) == 0 }

@@ -7,6 +7,7 @@ package kube
 
 import (
 	"context"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -43,11 +44,18 @@ func Tune(config *rest.Config) *rest.Config {
 // ServerLabel selects the chart's Pods.
 const ServerLabel = "app.kubernetes.io/name=kubelet-ca"
 
+// IsMirror reports whether a kubelet filed the Pod. Any kubelet may file one, in any namespace and with any name and labels.
+// The API server lets nobody add or remove this annotation afterwards.
+func IsMirror(pod *corev1.Pod) bool {
+	_, mirror := pod.Annotations[corev1.MirrorPodAnnotationKey]
+	return mirror
+}
+
 // ServerPods returns the chart's Pods.
 func ServerPods(ctx context.Context, client kubernetes.Interface, namespace string) ([]corev1.Pod, error) {
 	pods, err := client.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{LabelSelector: ServerLabel})
 	if err != nil {
 		return nil, err
 	}
-	return pods.Items, nil
+	return slices.DeleteFunc(pods.Items, func(pod corev1.Pod) bool { return IsMirror(&pod) }), nil
 }

@@ -50,7 +50,9 @@ func readFlags(component Component, container *corev1.Container) (*pflag.FlagSet
 	}
 	flags.StringP("node-selector", "l", "", "")
 	flags.Int(portFlag, DefaultKubeletPort, "")
-	flags.StringSlice("controllers", nil, "")
+	for _, name := range []string{"controllers", "enable-admission-plugins", "admission-control"} {
+		flags.StringSlice(name, nil, "")
+	}
 	flags.StringSlice(addressTypesFlag, []string{"Hostname", "InternalDNS", "InternalIP", "ExternalDNS", "ExternalIP"}, "")
 
 	words, err := commandLine(component, container, flags)
@@ -138,6 +140,11 @@ func (p Program) SignsServing() bool {
 		return name == "-csrsigning" || name == "-certificatesigningrequest-signing-controller"
 	})
 	return p.Flag("cluster-signing-cert-file")+p.Flag("cluster-signing-kubelet-serving-cert-file") != "" && !off
+}
+
+// RestrictsNodes reports whether a kube-apiserver names the admission plugin NodeRestriction, which is off by default.
+func (p Program) RestrictsNodes() bool {
+	return slices.Contains(slices.Concat(p.list("enable-admission-plugins"), p.list("admission-control")), "NodeRestriction")
 }
 
 // Route returns where the program dials kubelets. Like the program, it keeps an address type that no Node can have.

@@ -64,6 +64,8 @@ func (p Program) Container() *corev1.Container { return p.container }
 
 // FindPrograms returns the Pods of a component. Those of metrics-server are the ones behind its APIService.
 // The others, and a metrics-server with no APIService, are found by the labels that kubeadm, kOps and Helm charts give them.
+//
+// It leaves out what only a worker says. See authors.vouchedFor.
 func FindPrograms(ctx context.Context, client kubernetes.Interface, apiServices dynamic.Interface, component Component) ([]Program, error) {
 	// Anyone can label a Pod in their own namespace as one of these.
 	namespace, name := metav1.NamespaceSystem, string(component)
@@ -76,6 +78,7 @@ func FindPrograms(ctx context.Context, client kubernetes.Interface, apiServices 
 		}
 	}
 	var programs []Program
+	hosts := authors{client: client, roles: map[string]role{}}
 	for _, selector := range selectors {
 		pods, err := client.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{LabelSelector: selector, ResourceVersion: "0"})
 		if err != nil {
@@ -83,8 +86,12 @@ func FindPrograms(ctx context.Context, client kubernetes.Interface, apiServices 
 		}
 		for i := range pods.Items {
 			pod := &pods.Items[i]
+			believed, err := hosts.vouchedFor(ctx, pod, component)
+			if err != nil {
+				return nil, err
+			}
 			seen := slices.ContainsFunc(programs, func(p Program) bool { return p.Pod.Namespace == pod.Namespace && p.Pod.Name == pod.Name })
-			if !seen && !Ended(pod) && len(pod.Spec.Containers) > 0 {
+			if believed && !seen && !Ended(pod) && len(pod.Spec.Containers) > 0 {
 				programs = append(programs, ProgramIn(pod, component))
 			}
 		}
@@ -113,6 +120,20 @@ func behindMetricsAPI(ctx context.Context, client kubernetes.Interface, apiServi
 		return namespace, "", fmt.Errorf("the Service %s selects no Pods", api.Service)
 	}
 	return namespace, labels.Set(service.Spec.Selector).String(), nil
+}
+
+// Agreed returns the value that all the programs have for a setting, or "" if there are none. It fails if they differ.
+func Agreed(programs []Program, setting string, value func(Program) string) (string, error) {
+	if len(programs) == 0 {
+		return "", nil
+	}
+	first := programs[0]
+	for _, other := range programs[1:] {
+		if value(other) != value(first) {
+			return "", fmt.Errorf("the control-plane hosts disagree on %s: %s has %q, and %s has %q", setting, first, value(first), other, value(other))
+		}
+	}
+	return value(first), nil
 }
 
 // Newest returns the program whose flags will stay once a rollout has ended.

@@ -99,7 +99,7 @@ func New(ctx context.Context, config serverconfig.Config, env serverconfig.Envir
 		env.HostAddresses = hostnet.Addresses
 	}
 	if env.ProbeMachine == nil {
-		env.ProbeMachine = probe.Chain
+		env.ProbeMachine = probe.RemoteChain
 	}
 	if env.Resolver == nil {
 		env.Resolver = net.DefaultResolver
@@ -229,7 +229,7 @@ func (s *Server) wire() {
 	s.addons = &publish.Addons{API: s.api, Policy: s.policy, Signer: s.signer, Now: now, List: c.Addons}
 	s.admin = &admin.Service{
 		Config: c, API: s.api, Cluster: s.view, Machines: s.machines, Keeper: s.keeper, Audit: s.audit, Recorder: s.recorder, Log: s.log, Now: now, Replicas: s.replicas,
-		ProbeMachine: s.env.ProbeMachine,
+		ProbeMachine: s.env.ProbeMachine, SimulatedKubelets: s.env.SimulatedKubelets,
 		Rotation: &rotation.Steps{
 			Config: c, API: s.api, Cluster: s.view, Keeper: s.keeper, Machines: s.machines, Addons: s.addons, Trials: s.trials, Signer: s.signer, Now: now, Replicas: s.replicas,
 		},

@@ -39,6 +39,8 @@ type Environment struct {
 	ProbeMachine func(ctx context.Context, address string) ([]*x509.Certificate, error)
 	Kubernetes   kubernetes.Interface
 	Dynamic      dynamic.Interface
+	// SimulatedKubelets lets admins probe loopback, at any port.
+	SimulatedKubelets bool
 	// JoinSweep is how often the records of ended instances are removed.
 	JoinSweep time.Duration
 	// SweepPause is the least time between two rounds of the leader's work on holds and records.

@@ -47,6 +47,8 @@ type Survey struct {
 	Timeout time.Duration
 	// Concurrency is 128 by default.
 	Concurrency int
+	// Dial is probe.Chain by default.
+	Dial func(ctx context.Context, address string) ([]*x509.Certificate, error)
 	// Progress, if set, is called concurrently.
 	Progress func(done, total int)
 }
@@ -68,6 +70,9 @@ func (s Survey) Run(ctx context.Context, nodes []Node) []ProbeResult {
 	}
 	if s.Concurrency <= 0 {
 		s.Concurrency = 128
+	}
+	if s.Dial == nil {
+		s.Dial = probe.Chain
 	}
 	results := make([]ProbeResult, len(nodes))
 	var next, done atomic.Int64
@@ -93,7 +98,8 @@ func (s Survey) look(ctx context.Context, node *Node) ProbeResult {
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
-	if seen.Chain, seen.Err = probe.Chain(ctx, seen.Address); errors.Is(seen.Err, context.DeadlineExceeded) {
+	seen.Chain, seen.Err = s.Dial(ctx, seen.Address)
+	if errors.Is(seen.Err, context.DeadlineExceeded) {
 		seen.Err = fmt.Errorf("no answer within %s", s.Timeout)
 	}
 	return seen

@@ -12,6 +12,8 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
+	"syscall"
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/text"
@@ -25,12 +27,32 @@ var ErrNoCertificate = errors.New("it accepts connections but has no certificate
 // nothing but the handshake. An address with an IP sends no server name, like
 // metrics-server's, and a kubelet may answer the two kinds differently.
 func Chain(ctx context.Context, address string) ([]*x509.Certificate, error) {
-	// A kubelet writes its own addresses, and must not point us at the metadata service.
-	if target, err := netip.ParseAddrPort(address); err == nil && target.Addr().Unmap().IsLinkLocalUnicast() {
-		return nil, fmt.Errorf("%s is link-local, and is not dialled", target.Addr())
+	return chainAt(ctx, address, notLinkLocal)
+}
+
+// notLinkLocal keeps a kubelet, which writes its own addresses, from pointing us at the metadata service.
+func notLinkLocal(addr netip.Addr) bool { return !addr.IsLinkLocalUnicast() }
+
+// RemoteChain is Chain for a caller who must not reach what listens only on this host.
+func RemoteChain(ctx context.Context, address string) ([]*x509.Certificate, error) {
+	return chainAt(ctx, address, netip.Addr.IsGlobalUnicast)
+}
+
+// only returns a dialer's check of the address that it is about to connect to, so that no DNS name can hide that.
+func only(allowed func(netip.Addr) bool) func(network, address string, _ syscall.RawConn) error {
+	return func(_, address string, _ syscall.RawConn) error {
+		// An address with no host does not parse, and stands for this host.
+		target, _ := netip.ParseAddrPort(address)
+		if !allowed(target.Addr().Unmap()) {
+			return errors.New("that address is local to this host or its link, and is not dialled")
+		}
+		return nil
 	}
+}
+
+func chainAt(ctx context.Context, address string, allowed func(netip.Addr) bool) ([]*x509.Certificate, error) {
 	var chain []*x509.Certificate
-	dialer := tls.Dialer{Config: &tls.Config{
+	dialer := tls.Dialer{NetDialer: &net.Dialer{Control: only(allowed)}, Config: &tls.Config{
 		InsecureSkipVerify: true, //nolint:gosec // The point is to see a bad chain too. Judge verifies it.
 		// Kept here, so that a server which then demands a client certificate still shows its own.
 		VerifyConnection: func(state tls.ConnectionState) error {
@@ -103,6 +125,16 @@ func IsSelfSigned(chain []*x509.Certificate) bool {
 	leaf, last := chain[0], chain[len(chain)-1]
 	return pkiutil.IssuedBy(leaf, leaf) || (len(chain) == 2 && last.NotBefore.Equal(leaf.NotBefore) && last.NotAfter.Equal(leaf.NotAfter) &&
 		pkiutil.IssuedBy(leaf, last) && pkiutil.IssuedBy(last, last))
+}
+
+// FirstOutside returns the first of cas whose key is not in bundle, or nil if a verifier that trusts them trusts no more than the bundle.
+func FirstOutside(cas, bundle []*x509.Certificate) *x509.Certificate {
+	for _, ca := range cas {
+		if !slices.ContainsFunc(bundle, func(ours *x509.Certificate) bool { return pkiutil.SameKey(ours.PublicKey, ca.PublicKey) }) {
+			return ca
+		}
+	}
+	return nil
 }
 
 // Name returns a common name, or the whole name where there is none.

@@ -29,6 +29,7 @@ func New(env *serverconfig.Environment) API {
 		&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "kube-system", Name: "extension-apiserver-authentication"}},
 	)}
 	env.Kubernetes, env.Dynamic = api.Clientset, api.Dynamic
+	env.SimulatedKubelets = true
 	return api
 }
 

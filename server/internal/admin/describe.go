@@ -103,7 +103,7 @@ func (s *Service) describeKubelet(ctx context.Context, t *target, d *pb.Describe
 	var err error
 	switch {
 	case t.node != nil:
-		seen := fleet.Survey{Timeout: probeTimeout}.Run(ctx, []fleet.Node{*t.node})[0]
+		seen := fleet.Survey{Timeout: probeTimeout, Dial: s.dialKubelet}.Run(ctx, []fleet.Node{*t.node})[0]
 		d.KubeletAddress, chain, err = plans.Text(seen.Address), seen.Chain, seen.Err
 	case t.machine != nil && len(t.machine.Primary) > 0:
 		d.KubeletAddress = netip.AddrPortFrom(t.machine.Primary[0], fleet.DefaultKubeletPort).String()

@@ -4,13 +4,16 @@ import (
 	"context"
 	"crypto/x509"
 	"errors"
+	"fmt"
 	"net"
 	"slices"
+	"strconv"
 	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
@@ -46,7 +49,26 @@ func (s *Service) probe(ctx context.Context, kubelet *pb.KubeletAddress) *pb.Ser
 	if err != nil || !slices.ContainsFunc(node.Addresses, func(a corev1.NodeAddress) bool { return a.Address == host }) {
 		return &pb.Served{Error: "its Node does not list that address"}
 	}
-	return servedOf(probe.Chain(ctx, kubelet.GetAddress()))
+	return servedOf(s.dialKubelet(ctx, kubelet.GetAddress()))
+}
+
+// dialKubelet returns what is served at a Node's address. A worker writes its Node's addresses and port,
+// so they could lead to any service that the server can reach, or to one that listens only on the server's host.
+func (s *Service) dialKubelet(ctx context.Context, address string) ([]*x509.Certificate, error) {
+	if s.SimulatedKubelets {
+		return probe.Chain(ctx, address)
+	}
+	if _, port, _ := net.SplitHostPort(address); !s.isKubeletPort(port) {
+		return nil, fmt.Errorf("the server dials only port %d, and the ports of the control plane's kubelets", fleet.DefaultKubeletPort)
+	}
+	return probe.RemoteChain(ctx, address)
+}
+
+func (s *Service) isKubeletPort(port string) bool {
+	if port == strconv.Itoa(fleet.DefaultKubeletPort) {
+		return true
+	}
+	return slices.ContainsFunc(s.Cluster.Nodes(), func(node fleet.Node) bool { return node.ControlPlane && port == strconv.Itoa(node.Port) })
 }
 
 func servedOf(chain []*x509.Certificate, err error) *pb.Served {

@@ -49,6 +49,8 @@ type Service struct {
 	Replicas func(context.Context) ([]replica.Status, error)
 	// ProbeMachine dials the kubelet of a machine that has no Node.
 	ProbeMachine func(ctx context.Context, address string) ([]*x509.Certificate, error)
+	// SimulatedKubelets listen on loopback, each on a port of its own.
+	SimulatedKubelets bool
 
 	// readers counts the calls that are reading the audit log.
 	readers atomic.Int32

@@ -53,8 +53,9 @@ rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kubelet-ca-bundle, kubelet-ca-config, kubelet-ca-added-store-mode], verbs: [get]}
   # The rest is what doctor, nodes list, values and the dry runs read.
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-root-ca.crt, kubelet-config, kubeadm-config, extension-apiserver-authentication], verbs: [get]}
-  - {apiGroups: [""], resources: [nodes, pods, events], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes, events], verbs: [list]}
   - {apiGroups: [""], resources: [services], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list]}
   - {apiGroups: [apps], resources: [daemonsets, replicasets], verbs: [get]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
@@ -78,10 +79,8 @@ rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kubelet-ca-bundle, kubelet-ca-config, kubelet-ca-added-store-mode], verbs: [get]}
   # The rest is what doctor, nodes list, values and the dry runs read.
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-root-ca.crt, kubelet-config, kubeadm-config, extension-apiserver-authentication], verbs: [get]}
-  - {apiGroups: [""], resources: [nodes, pods, events], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes, events], verbs: [list]}
   - {apiGroups: [""], resources: [services], verbs: [get]}
-  - {apiGroups: [apps], resources: [deployments], verbs: [get, list]}
-  - {apiGroups: [apps], resources: [daemonsets, replicasets], verbs: [get]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1beta1.metrics.k8s.io], verbs: [get]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
@@ -129,6 +128,20 @@ subjects:
   - {kind: ServiceAccount, name: kubelet-ca, namespace: kube-system}
 ---
 # Source: kubelet-ca/templates/operators.yaml
+# For viewers. It is apart, since the ClusterRole would show them every tenant's Pods, with their environment.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kubelet-ca-pod-viewer
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: kubelet-ca
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets, deployments, replicasets], verbs: [get]}
+---
+# Source: kubelet-ca/templates/operators.yaml
 # For people with no route to the servers. It is apart, since it opens any port of any Pod in this namespace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -139,6 +152,7 @@ metadata:
     app.kubernetes.io/name: kubelet-ca
     app.kubernetes.io/version: "0.1.0"
 rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
 
 ---

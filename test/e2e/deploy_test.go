@@ -29,6 +29,7 @@ func TestDeploy(t *testing.T) {
 			"nodeRoles=null": "or machines", "machines.range={x}": "range", "machines.clusterAPI.cluster=prod": "namespace", "config.machines.ranges[0].cidrs={192.0.2.0/24}": "nodeNames",
 			"config.lifetime=1w": "lifetime", "config.policy.serviceCIDRs=garbage": "serviceCIDRs", "config.policy.sourceAdress=ignore": "sourceAdress", "config.csr.mode=on": "mode", "config.csr.workers=0": "workers",
 			"config.policy.serviceCIDRs={10.0.0.0/33}": "serviceCIDRs", "nodeRoles={arn:aws:iam::111122223333:role/*}": "nodeRoles", "image.digest=abc": "digest",
+			"image.digest=sha256:" + strings.Repeat("0", 64): "set agentImage",
 			joinRole: "join.apiServer", joinRole + ",join.apiServer=api:6443": "apiServer", joining + ",hostPaths.caKey=": "join.caKey", "join.maxage=1m": "maxage",
 		} {
 			h.Must(h.Try(append([]string{"helm", "template", "--set", value}, chart...)...).Fails(want))
@@ -84,6 +85,7 @@ config:
   policy: {nodeDomains: Corp.Example., reservedNames: ["*.example", "2001:db8::/32", 192.0.2.1], clusterTags: [a=b], vpcs: null}
   csr: {denyAfter: 0, virtualKubelets: [{serviceAccount: a/b, nodeNames: [c], hostIP: true, lifetime: 365d}]}
 image: {digest: "`+digest+`"}
+agentImage: registry.example.com/kubelet-ca-agent@`+digest+`
 labels: {team: a, app.kubernetes.io/name: mine}
 annotations: {on-set: b}
 podLabels: {on-pod: c}
@@ -98,7 +100,7 @@ metricsServer: {enabled: true, affinity: {podAntiAffinity: {}}, podDisruptionBud
 `)}, chart[0], "--set", "clusterName=prod,image.repository=registry.example.com/kubelet-ca-server")
 	rendered := h.Run(render...)
 	h.Must(lab.Result{Stdout: rendered}.Has("@"+digest, "team: a", "on-set: b", "on-pod: c", `scrape: "false"`, "role-arn: d", "nodeAffinity", "OnDelete", "mountPath: /more", "emptyDir",
-		"kind: PodMonitor", "release: e", "alert: KubeletNotVerified", `grafana_dashboard: "1"`, "podAntiAffinity", `"minAvailable":1`, "agent-image: registry.example.com/kubelet-ca-agent:"))
+		"kind: PodMonitor", "release: e", "alert: KubeletNotVerified", `grafana_dashboard: "1"`, "podAntiAffinity", `"minAvailable":1`, "agent-image: registry.example.com/kubelet-ca-agent@"+digest))
 	if strings.Contains(rendered, "name: mine") || h.Run(render...) != rendered {
 		h.T.Error("the chart let a label hide its Pods, or rendered differently the second time")
 	}

@@ -27,7 +27,7 @@ image:
   repository: ""
   # Empty: the chart's appVersion, which `make dist` sets to the release's.
   tag: ""
-  # Such as sha256:4f2a... It pins the image, whatever the tag.
+  # Such as sha256:4f2a... It pins the image, whatever the tag. agentImage must then have a digest too.
   digest: ""
   pullPolicy: IfNotPresent
 # The agent's image, for the Pods of `kubelet-ca enable`. Empty: the one beside the server's, with its tag.

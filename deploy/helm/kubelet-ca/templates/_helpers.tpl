@@ -19,6 +19,9 @@ app.kubernetes.io/version: {{ $.Chart.AppVersion | trunc 63 | trimAll "-._" | qu
 
 {{/* A server's image with a name of its own says nothing of the agent's. */}}
 {{- define "kubelet-ca.agentImage" -}}
+{{- if and .Values.image.digest (not (contains "@sha256:" (.Values.agentImage | default ""))) -}}
+{{- fail "image.digest pins only the server's image. The agent's runs as root on every host, so pin it too: set agentImage to REGISTRY/kubelet-ca-agent@sha256:DIGEST" -}}
+{{- end -}}
 {{- if .Values.agentImage -}}
 {{ .Values.agentImage }}
 {{- else if hasSuffix "kubelet-ca-server" .Values.image.repository -}}

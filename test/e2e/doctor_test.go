@@ -48,6 +48,9 @@ func doctorSays(c *lab.Cluster, answer string, failing []string, texts ...string
 
 func controlPlanePod(c *lab.Cluster, component string, flags ...string) {
 	const pki = "/etc/kubernetes/pki"
+	if component == "kube-apiserver" {
+		flags = append(flags, "--enable-admission-plugins=NodeRestriction")
+	}
 	c.DeletePod(component)
 	c.CreatePod(&corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: component, Labels: map[string]string{"component": component}},
@@ -87,7 +90,7 @@ func TestDoctor(t *testing.T) {
 		c.AWS.Set(awssim.EC2, awssim.Behavior{})
 		c.AwaitServed("a certificate", issuedBy(c.CA.Cert))
 		c.AwaitTop()
-		doctorSays(c, "yes", nil, `"verdict": "ok"`, "kube-apiserver verifies metrics-server")
+		doctorSays(c, "yes", nil, `"verdict": "ok"`, "kube-apiserver verifies metrics-server", "refused a node the control-plane label")
 		c.Must(c.CLI("nodes", "list", "--problems").Succeeds("1 node: 1 ok"))
 		serial := c.AwaitServed("a certificate", issuedBy(c.CA.Cert))[0].SerialNumber.Text(16)
 		c.Must(c.CLI("nodes", "list", "-o", "json").Succeeds(`"serial": "`+serial, `"ca": "`+caStatus(c).CAs[0].ID, `"machineID": "`+lab.InstanceID))
@@ -97,6 +100,13 @@ func TestDoctor(t *testing.T) {
 
 		checkClusterFaults(c)
 		checkServerFaults(c, server)
+
+		c.Step("an API server with no NodeRestriction, whatever its Pod says")
+		c.APIServer.Kill()
+		c.StartControlPlane("--enable-admission-plugins=NamespaceLifecycle")
+		c.Await("the finding", func() error {
+			return c.CLI("doctor").Fails("FAIL     node-restriction", "let a node give itself the control-plane label")
+		})
 	})
 }
 
@@ -174,7 +184,14 @@ func checkClusterFaults(c *lab.Cluster) {
 	viewer := "--kubeconfig=" + c.TokenKubeconfig("viewer")
 	c.Must(c.CLI("doctor", viewer).Fails("NOT-RUN", "forbidden", "Unknown"))
 	c.Run("kubectl", "create", "clusterrolebinding", "viewer", "--clusterrole=kubelet-ca-viewer", "--serviceaccount=kube-system:viewer")
-	c.Await("the viewer's report", func() error { return c.CLI("doctor", viewer).Succeeds("0 could not run", "1 node from aws") })
+	c.Await("the role that it lacks", func() error {
+		return c.CLI("doctor", viewer).Fails("1 node from aws", "kubelet-ca-pod-viewer", "Unknown")
+	})
+	c.Run("kubectl", "-n", "kube-system", "create", "rolebinding", "viewer", "--role=kubelet-ca-pod-viewer", "--serviceaccount=kube-system:viewer")
+	c.Await("the viewer's report", func() error {
+		return c.CLI("doctor", viewer).Succeeds("0 could not run", "1 node from aws", "names it in its flags")
+	})
+	c.Must(c.Try("kubectl", viewer, "-n", "default", "get", "pods").Fails("forbidden"))
 	for command, want := range map[string]string{
 		"nodes list -o wide -l kubernetes.io/os=linux": "VERSION", "ca status": "active", "ca bundle": "CERTIFICATE", "values": "clusterName", "enable --dry-run": "Cluster: ",
 	} {

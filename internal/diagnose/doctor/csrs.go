@@ -10,7 +10,9 @@ import (
 	"strings"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
 	certsv1 "k8s.io/api/certificates/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -114,7 +116,8 @@ func (e *exam) troubleOf(request *certsv1.CertificateSigningRequest, told string
 			"have that kubelet log in as " + policy.NodePrefix + parsed.NodeName() + "; with IAM authentication, correct its role's mapping",
 		}, true
 	case told != "":
-		return csrTrouble{fail, "waiting, " + told, "mend that cause; the server keeps trying"}, true
+		// Any node may write an Event, under any source's name.
+		return csrTrouble{fail, "waiting, and an Event says " + told, "confirm that cause with `kubelet-ca nodes describe`, and mend it; the server keeps trying"}, true
 	case !strings.HasPrefix(request.Spec.Username, policy.NodePrefix):
 		return csrTrouble{warn, "left alone, since the requester is no node", "if it is a virtual kubelet, list it in csr.virtualKubelets"}, true
 	case e.installed() && e.replicas[0].CSRMode == string(serverconfig.Observe):
@@ -139,7 +142,11 @@ func (e *exam) checkRivals(ctx context.Context, c *check) error {
 		return nil
 	}
 	deployments, err := e.Client.AppsV1().Deployments(metav1.NamespaceAll).List(ctx, metav1.ListOptions{ResourceVersion: "0"})
-	if err != nil {
+	// A viewer may not, since Deployments have tenants' settings. An approver at work still shows in the requests.
+	hidden := apierrors.IsForbidden(err)
+	if hidden {
+		deployments = &appsv1.DeploymentList{}
+	} else if err != nil {
 		return fmt.Errorf("listing Deployments: %w", err)
 	}
 	for i := range deployments.Items {
@@ -168,7 +175,9 @@ func (e *exam) checkRivals(ctx context.Context, c *check) error {
 	if len(others) > 0 {
 		c.add(warn, "stop that approver, unless it was you", "someone else approved %s", text.List(others, 3))
 	}
-	if c.Result == pass {
+	if c.Result == pass && hidden {
+		c.skip("nobody else has approved a request lately, but only someone who may list all Deployments can look for an idle approver")
+	} else if c.Result == pass {
 		c.summarize("no other approver was seen")
 	}
 	return nil
@@ -184,10 +193,10 @@ func (e *exam) checkSigner(ctx context.Context, c *check) error {
 		return err
 	}
 	if len(programs) == 0 {
-		return errors.New("kube-controller-manager has no Pod whose flags could be read")
+		return errors.New("kube-controller-manager has no Pod on a control-plane Node, so its flags cannot be read")
 	}
 	if i := slices.IndexFunc(programs, fleet.Program.SignsServing); i >= 0 {
-		c.add(warn, "to bind every approver to the policy, turn that signer off: `kubelet-ca enable --controller-manager`",
+		c.add(warn, "to bind every approver to the policy, turn that signer off: `kubelet-ca enable`",
 			"%s signs any kubelet-serving request that someone else approves, with the cluster CA", programs[i])
 	}
 	if c.Result == pass {

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 )
@@ -52,6 +54,7 @@ func (c *Cluster) Examine(ctx context.Context) *Report {
 		{"csrs", false, e.checkCSRs},
 		{"rival-approvers", false, e.checkRivals},
 		{"rival-signer", true, e.checkSigner},
+		{"node-restriction", true, e.checkRestriction},
 		{"kubeadm-upgrade", false, e.checkKubeadm},
 		{"replicas", false, e.checkReplicas},
 		{"aws-access", false, e.checkAWS},
@@ -65,6 +68,9 @@ func (c *Cluster) Examine(ctx context.Context) *Report {
 		if err := step.run(ctx, outcome); err != nil {
 			if outcome.Summary = err.Error(); outcome.Result != fail {
 				outcome.Result = notRun
+			}
+			if apierrors.IsForbidden(err) {
+				outcome.add(notRun, "ask for the ClusterRole kubelet-ca-viewer, and for the Role kubelet-ca-pod-viewer in that namespace (docs/rotation.md)", "you may not read all that this check needs")
 			}
 		}
 		report.Checks = append(report.Checks, outcome)

@@ -125,3 +125,17 @@ func TestAHostThatTrustsOnlyTheClusterCAIsFoundOnceKubeletsHaveLeftIt(t *testing
 		expect.OK(t, expect.Contains(fmt.Sprint(c.Findings), says))
 	}
 }
+
+func TestAnAPIServerThatTrustsUsersCAsForKubeletsIsFound(t *testing.T) {
+	const file = kubesim.PKI + "/ca.crt"
+	ours := testpki.CA("kubernetes").CertPEM()
+	for clientCAs, want := range map[string]result{string(ours): pass, string(ours) + string(testpki.CA("users").CertPEM()): warn} {
+		client := fake.NewSimpleClientset(kubesim.ControlPlane("cp"), kubesim.Mirror("cp", "kube-apiserver", "--client-ca-file="+file, "--kubelet-certificate-authority="+file),
+			&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "kube-system", Name: "kubelet-ca-bundle"}, Data: map[string]string{"ca.crt": string(ours)}},
+			&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "kube-system", Name: "extension-apiserver-authentication"}, Data: map[string]string{"client-ca-file": clientCAs}})
+		e := &exam{Cluster: &Cluster{Client: client, Namespace: "kube-system", KubeconfigCA: ours}}
+		c := &check{Result: pass}
+		expect.OK(t, e.checkAPIServer(t.Context(), c))
+		expect.Equal(t, c.Result, want)
+	}
+}

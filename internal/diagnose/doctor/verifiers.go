@@ -92,8 +92,7 @@ func (c *Cluster) trustOf(ctx context.Context, program fleet.Program, replicas [
 	case file == "", file == serviceAccountCA, origin.HostPath == clusterCAFile:
 		return c.clusterCA(ctx)
 	case file == program.Flag("client-ca-file") && program.Component == fleet.APIServer:
-		// kube-apiserver publishes that file.
-		roots, err := bundle.ConfigMapCertificates(ctx, c.Client, metav1.NamespaceSystem, "extension-apiserver-authentication", "client-ca-file")
+		roots, err := c.ClientCAs(ctx)
 		return trust{roots, "its client CA"}, err
 	}
 	return trust{}, fmt.Errorf("%s trusts %s, which cannot be read from here; give a copy as --ca-file", program, file)
@@ -109,22 +108,39 @@ func (e *exam) trustsRetiredCA(ctx context.Context, program fleet.Program) bool 
 	return bundleErr == nil && err == nil && !slices.ContainsFunc(published, func(ca *x509.Certificate) bool { return pkiutil.SameKey(ca.PublicKey, own.roots[0].PublicKey) })
 }
 
+// ClientCAs returns what kube-apiserver has in its --client-ca-file, which it publishes.
+func (c *Cluster) ClientCAs(ctx context.Context) ([]*x509.Certificate, error) {
+	return bundle.ConfigMapCertificates(ctx, c.Client, metav1.NamespaceSystem, "extension-apiserver-authentication", "client-ca-file")
+}
+
+// trustsOtherClientCAs finds a kube-apiserver that would take a certificate from a CA for users as a kubelet's.
+func (e *exam) trustsOtherClientCAs(ctx context.Context, program fleet.Program) bool {
+	if program.Flag(fleet.CAFlag) != program.Flag("client-ca-file") {
+		return false
+	}
+	published, bundleErr := bundle.Published(ctx, e.Client, e.Namespace)
+	clientCAs, err := e.ClientCAs(ctx)
+	return bundleErr == nil && err == nil && probe.FirstOutside(clientCAs, published) != nil
+}
+
 func (e *exam) checkAPIServer(ctx context.Context, c *check) error {
 	programs, err := fleet.FindPrograms(ctx, e.Client, e.Dynamic, fleet.APIServer)
 	if err != nil {
 		return err
 	}
 	if len(programs) == 0 {
-		return errors.New("it has no Pod whose flags could be read")
+		return errors.New("it has no Pod on a control-plane Node, so its flags cannot be read")
 	}
 	for _, program := range programs {
 		switch {
 		case program.Unreadable != nil:
 			return fmt.Errorf("%s: %w", program, program.Unreadable)
 		case !program.Verifies():
-			c.add(warn, "once every kubelet is ok, `kubelet-ca enable --api-server`", "%s verifies no kubelet on `logs` and `exec`", program)
+			c.add(warn, "once every kubelet is ok, `kubelet-ca enable`", "%s verifies no kubelet on `logs` and `exec`", program)
 		case e.trustsRetiredCA(ctx, program):
 			c.add(warn, "point it at the bundle (docs/rotation.md)", "%s reads the cluster CA's file, so it trusts that CA, which is not in the bundle", program)
+		case e.trustsOtherClientCAs(ctx, program):
+			c.add(warn, "point it at the bundle (docs/rotation.md)", "%s verifies kubelets against its --client-ca-file, which has a CA that is not in the bundle", program)
 		case bundle.HostFileOf(program, e.replicas).LoadedSince(program.Started()) == bundle.NotLoaded: // up to 1.35, it never rereads
 			const stale = "%s started before the bundle on its host was last written, "
 			if broken := e.brokenLogs(ctx, program, len(programs) == 1); broken != "" {

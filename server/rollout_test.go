@@ -92,7 +92,7 @@ func TestEnableLeavesWhatWouldBreak(t *testing.T) {
 	r := newRolling(t, "rack1", "rack2", "rack3", "shelf1")
 	r.addMetricsServer("", "--kubelet-insecure-tls")
 	r.deny("rack2")
-	r.outcomes["rack1"], r.ControllerManager = task.ByHand, true
+	r.outcomes["rack1"] = task.ByHand
 	plan := testpki.Must(r.PlanEnable(t.Context()))
 	expect.Equal(t, r.ran, nil)
 	expect.OK(t, r.Run(t.Context(), plan))

@@ -49,8 +49,8 @@ func (r *Rollout) PlanEnable(ctx context.Context) (*Plan, error) {
 		forEveryNode("the setting for new and upgraded nodes", true, r.planStoreSetting),
 		func() error { return r.addJobs(ctx, plan, jobs, "Give certificates to %s") },
 		func() error { return r.planMetricsServer(ctx, plan, roots, true) },
-		func() error { return r.planAPIServers(ctx, plan, true) },
-		forEveryNode("kube-controller-manager's signer", r.ControllerManager, r.planSigners),
+		func() error { return r.planAPIServersOn(ctx, plan, roots) },
+		forEveryNode("kube-controller-manager's signer", r.ControllerManager != Never, r.planSigners),
 	} {
 		if err := part(); err != nil {
 			return nil, err
@@ -63,8 +63,14 @@ func (r *Rollout) PlanEnable(ctx context.Context) (*Plan, error) {
 func (r *Rollout) PlanDisable(ctx context.Context) (*Plan, error) {
 	plan := newPlan(r.Host)
 	for _, part := range []func() error{
-		func() error { return r.planSigners(ctx, plan, false) },
-		func() error { return r.planAPIServers(ctx, plan, false) },
+		func() error {
+			if r.Selector != "" && r.ControllerManager == IfPossible {
+				plan.note("With --selector, kube-controller-manager's signer stays as it is")
+				return nil
+			}
+			return r.planSigners(ctx, plan, false)
+		},
+		func() error { return r.planAPIServersOff(ctx, plan) },
 		func() error { return r.planMetricsServer(ctx, plan, nil, false) },
 	} {
 		if err := part(); err != nil {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -40,7 +41,7 @@ func (r *Rollout) kubeadmObject(ctx context.Context, name string) (*corev1.Confi
 }
 
 // planEdit adds a step if edit would change a ConfigMap's key. The step calls ready, and then reads the object again.
-func (r *Rollout) planEdit(ctx context.Context, plan *Plan, name, key string, edit func(*corev1.ConfigMap) error, ready func(context.Context) error, what string) error {
+func (r *Rollout) planEdit(ctx context.Context, plan *Plan, name, key string, edit func(*corev1.ConfigMap) error, ready func(context.Context) error, what string, entries ...string) error {
 	object, err := r.kubeadmObject(ctx, name)
 	if err != nil {
 		return err
@@ -72,6 +73,7 @@ func (r *Rollout) planEdit(ctx context.Context, plan *Plan, name, key string, ed
 			return err
 		})
 	}, "%s in the ConfigMap %s, for new hosts and for upgrades", what, name)
+	plan.writes(entries...)
 	return nil
 }
 
@@ -112,8 +114,10 @@ func (r *Rollout) planStoreSetting(ctx context.Context, plan *Plan, on bool) err
 		})
 	}
 	what := "Set serverTLSBootstrap"
+	entries := []string{"serverTLSBootstrap: true", "the empty ConfigMap " + r.Namespace + "/" + markName + ", which tells disable that this setting is kubelet-ca's"}
 	if !on {
-		what, mark = "Remove serverTLSBootstrap", func(context.Context) error { return nil }
+		what, entries = "Remove serverTLSBootstrap", nil
+		mark = func(context.Context) error { return nil }
 	}
 	err = r.planEdit(ctx, plan, kubeletConfig, kubeletKey, func(object *corev1.ConfigMap) error {
 		stored := object.Data[kubeletKey]
@@ -135,13 +139,24 @@ func (r *Rollout) planStoreSetting(ctx context.Context, plan *Plan, on bool) err
 		}
 		object.Data[kubeletKey] = stored
 		return nil
-	}, mark, what)
+	}, mark, what, entries...)
 	if !on && ours {
 		plan.add(func(ctx context.Context) error {
 			return r.persist(ctx, r.Timeout, func() error { return unlessGone(marks.Delete(ctx, markName, metav1.DeleteOptions{})) })
 		}, "Delete the ConfigMap %s", markName)
 	}
 	return err
+}
+
+// mountsInAPIServer reports whether a ClusterConfiguration gives kube-apiserver the host's folder that has file, at the same path.
+func mountsInAPIServer(stored, file string) bool {
+	type volume struct{ HostPath, MountPath string }
+	config, _ := decode[struct {
+		APIServer struct{ ExtraVolumes []volume }
+	}](stored) // one that cannot be read mounts nothing
+	return slices.ContainsFunc(config.APIServer.ExtraVolumes, func(v volume) bool {
+		return path.Clean(v.HostPath) == path.Dir(file) && path.Clean(v.MountPath) == path.Dir(file)
+	})
 }
 
 // An object is a YAML mapping, of which all that is not edited must stay.

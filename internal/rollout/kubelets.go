@@ -129,13 +129,23 @@ func (r *Rollout) addJobs(ctx context.Context, plan *Plan, jobs []job, what stri
 		return nil
 	}
 	runner, err := r.newRunner(ctx)
+	if err != nil {
+		return err
+	}
 	var names []string
 	for _, j := range jobs {
 		names = append(names, j.node)
 	}
 	plan.add(func(ctx context.Context) error { return runner.runAll(ctx, plan, jobs, r.MaxUnavailable) },
 		what+" (%s), restarting one and then up to %d at a time", text.Count(len(jobs), "kubelet"), text.List(names, 3), r.MaxUnavailable)
-	return err
+	plan.writes("through Pods of " + runner.image)
+	switch jobs[0].task.Kind {
+	case task.Enable:
+		plan.writes("--rotate-server-certificates=true among the kubelet's flags (under kubeadm, in KUBELET_EXTRA_ARGS), or serverTLSBootstrap: true in its config")
+	case task.Disable:
+		plan.writes("no --rotate-server-certificates or serverTLSBootstrap, where kubelet-ca set them")
+	}
+	return nil
 }
 
 // begin returns an empty plan, and the bundle. It waits for servers that have only just been installed.

@@ -127,6 +127,12 @@ func (r *Rollout) planMetricsServer(ctx context.Context, plan *Plan, roots []*x5
 	if err != nil {
 		plan.leave("metrics-server: %v", err)
 		return nil
+	}
+	api, apiErr := kube.GetAPIService(ctx, r.Dynamic, kube.MetricsAPI)
+	// A worker can delete a Pod that it runs, or report it as ended.
+	if len(programs) == 0 && apiErr == nil {
+		plan.leave("metrics-server, whose Service %s has no Pod; run this again when it has one, or delete the APIService %s", api.Service, kube.MetricsAPI)
+		return nil
 	} else if len(programs) == 0 {
 		plan.note("There is no metrics-server to change")
 		return nil
@@ -142,9 +148,8 @@ func (r *Rollout) planMetricsServer(ctx context.Context, plan *Plan, roots []*x5
 	} else if err != nil {
 		return err
 	}
-	api, err := kube.GetAPIService(ctx, r.Dynamic, kube.MetricsAPI)
-	if err != nil && !apierrors.IsNotFound(err) {
-		return err
+	if apiErr != nil && !apierrors.IsNotFound(apiErr) {
+		return apiErr
 	}
 	_, bundleErr := bundle.Published(ctx, r.Client, d.Namespace)
 	edit, template := metricsEdit{verify: on, useBundle: bundleErr == nil, tlsSecret: r.MetricsSecret(ctx, api.Service)}, d.Spec.Template.DeepCopy()
@@ -179,6 +184,7 @@ func (r *Rollout) planMetricsServer(ctx context.Context, plan *Plan, roots []*x5
 	// kube-apiserver may verify metrics-server only while all its Pods serve our certificate.
 	if flipAPI && !on {
 		plan.add(func(ctx context.Context) error { return r.verifyMetricsAPI(ctx, nil) }, "Stop kube-apiserver verifying metrics-server")
+		plan.writes("the APIService " + kube.MetricsAPI + ": insecureSkipTLSVerify: true, and no caBundle")
 	}
 	rolled := change == "" && (rolledOut(d) || keeperOf(&d.ObjectMeta) != "")
 	if !rolled {
@@ -200,6 +206,7 @@ func (r *Rollout) planMetricsServer(ctx context.Context, plan *Plan, roots []*x5
 			}
 			return r.verifyMetricsAPIOrPutBack(ctx, roots)
 		}, "Have kube-apiserver verify metrics-server")
+		plan.writes("the APIService " + kube.MetricsAPI + ": insecureSkipTLSVerify: false, and the published bundle as caBundle")
 	}
 	return nil
 }

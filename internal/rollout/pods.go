@@ -3,6 +3,7 @@ package rollout
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
@@ -45,12 +46,18 @@ func (r *Rollout) newRunner(ctx context.Context) (*runner, error) {
 		spec := servers.Spec.Template.Spec
 		run.image, run.pullSecrets = cmp.Or(run.image, servers.Annotations[imageAnnotation]), spec.ImagePullSecrets
 		run.pullPolicy = spec.Containers[0].ImagePullPolicy
+		if r.Image == "" && run.image != "" && pinned(spec.Containers[0].Image) && !pinned(run.image) {
+			return nil, fmt.Errorf("the server's image is pinned by its digest, but the agent's, %s, is not, and it runs as root on every host; "+
+				"give its digest in the chart's agentImage, or in --image", run.image)
+		}
 	}
 	if run.image == "" {
 		return nil, errors.Join(errors.New("the chart does not name the agent's image; give --image"), err)
 	}
 	return run, nil
 }
+
+func pinned(image string) bool { return strings.Contains(image, "@") }
 
 // pod returns the Pod for a task. A node has one at a time, since its name comes from the node's.
 func (r *runner) pod(node string, t task.Task) (*corev1.Pod, error) {
@@ -87,6 +94,11 @@ func (r *runner) run(ctx context.Context, node string, t task.Task) (task.Result
 	tries, uncertain := 0, false
 	if err := r.persist(ctx, r.Timeout, func() error {
 		_, err := r.Client.CoreV1().Pods(r.Namespace).Create(ctx, pod, metav1.CreateOptions{})
+		if apierrors.IsAlreadyExists(err) {
+			if err := r.avoidMirror(ctx, pod); err != nil {
+				return err
+			}
+		}
 		switch tries++; {
 		case apierrors.IsAlreadyExists(err) && uncertain:
 			return nil // an earlier try landed
@@ -103,13 +115,27 @@ func (r *runner) run(ctx context.Context, node string, t task.Task) (task.Result
 	return r.finish(ctx, pod.Name, node)
 }
 
+// avoidMirror returns nil if the Pod that has pod's name is a task's. Any worker can work that name out and file a mirror Pod
+// under it, to keep a host from being changed or to answer in its place. pod then gets a name that nobody can foresee.
+func (r *runner) avoidMirror(ctx context.Context, pod *corev1.Pod) error {
+	other, err := r.Client.CoreV1().Pods(r.Namespace).Get(ctx, pod.Name, metav1.GetOptions{})
+	if err == nil && !kube.IsMirror(other) {
+		return nil
+	}
+	if err != nil && !apierrors.IsNotFound(err) {
+		return err
+	}
+	pod.Name = podName + "-" + strings.ToLower(rand.Text())
+	return errors.New("another Pod has taken its name")
+}
+
 // finish waits for a Pod's result. It comes in the Pod's status, since `logs` may not work.
 func (r *Rollout) finish(ctx context.Context, name, node string) (result task.Result, _ error) {
 	pods, began := r.Client.CoreV1().Pods(r.Namespace), time.Now()
 	var failure error
 	err := r.persist(ctx, startTimeout+4*r.Timeout, func() error {
 		pod, err := pods.Get(ctx, name, metav1.GetOptions{})
-		if apierrors.IsNotFound(err) {
+		if apierrors.IsNotFound(err) || (err == nil && kube.IsMirror(pod)) {
 			return final{errors.New("someone deleted it")}
 		} else if err != nil {
 			return err
@@ -164,6 +190,9 @@ func (r *Rollout) Settle(ctx context.Context) error {
 		return err
 	}
 	for _, pod := range pods.Items {
+		if kube.IsMirror(&pod) {
+			continue
+		}
 		r.Progress.Notef("Waiting for an earlier command's Pod on %s.", pod.Spec.NodeName)
 		// Whatever came of it, the new plan starts from what is there.
 		result, err := r.finish(ctx, pod.Name, pod.Spec.NodeName)

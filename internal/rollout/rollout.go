@@ -27,8 +27,8 @@ type Rollout struct {
 	// Timeout is how long each kubelet or other program has to come back.
 	Timeout time.Duration
 
-	APIServer, ControllerManager bool
-	// APIServerCA is the file that kube-apiserver is to trust. If it is empty, that is the cluster CA's.
+	APIServer, ControllerManager Want
+	// APIServerCA is the file that kube-apiserver is to trust. If it is empty, the plan looks for one that has only the bundle's CAs.
 	APIServerCA string
 
 	Progress *term.Progress
@@ -37,12 +37,26 @@ type Rollout struct {
 	chosen map[string]bool
 }
 
+// A Want is whether a component of the control plane is to be changed.
+type Want int
+
+const (
+	// IfPossible changes it where the cluster allows that, and otherwise only says so.
+	IfPossible Want = iota
+	// Always makes it a failure if it cannot be changed.
+	Always
+	// Never leaves it as it is.
+	Never
+)
+
 // A Plan is what a command would do and, once it has run, what came of it. Its JSON form is a promise.
 type Plan struct {
 	Cluster string `json:"cluster"`
 	Steps   []Step `json:"steps"`
 	// Left is what the command cannot do, each with its cause or with what to do by hand.
-	Left  []string `json:"left"`
+	Left []string `json:"left"`
+	// Open is what enable does not close, since the operator opted out or the cluster does not allow it. It is no failure.
+	Open  []string `json:"open"`
 	Notes []string `json:"notes"`
 
 	ran bool
@@ -51,17 +65,40 @@ type Plan struct {
 // A Step is one change.
 type Step struct {
 	Summary string `json:"summary"`
-	Done    bool   `json:"done"`
+	// Writes has each value that the step sets or removes, unless Summary has them all.
+	Writes []string `json:"writes,omitempty"`
+	Done   bool     `json:"done"`
 
 	run func(context.Context) error
 }
 
 func newPlan(cluster string) *Plan {
-	return &Plan{Cluster: cluster, Steps: []Step{}, Left: []string{}, Notes: []string{}}
+	return &Plan{Cluster: cluster, Steps: []Step{}, Left: []string{}, Open: []string{}, Notes: []string{}}
 }
 
 func (p *Plan) add(run func(context.Context) error, format string, args ...any) {
 	p.Steps = append(p.Steps, Step{Summary: fmt.Sprintf(format, args...), run: run})
+}
+
+// writes adds to the latest step.
+func (p *Plan) writes(values ...string) {
+	step := &p.Steps[len(p.Steps)-1]
+	step.Writes = append(step.Writes, values...)
+}
+
+func (p *Plan) leaveOpen(format string, args ...any) {
+	p.Open = append(p.Open, fmt.Sprintf(format, args...))
+}
+
+// cannot returns the way to say that enable, or else disable, cannot change a component.
+func (p *Plan) cannot(want Want, enabling bool) func(format string, args ...any) {
+	switch {
+	case want == Always:
+		return p.leave
+	case enabling:
+		return p.leaveOpen
+	}
+	return func(format string, args ...any) { p.note("Not changed: "+format, args...) }
 }
 
 func (p *Plan) leave(format string, args ...any) {
@@ -100,6 +137,9 @@ func (p *Plan) Print(page *term.Page) {
 		switch {
 		case !p.ran:
 			page.Linef("%d. %s.", i+1, step.Summary)
+			for _, value := range step.Writes {
+				page.Linef("     %s", value)
+			}
 		case step.Done:
 			page.Verdictf(true, "Done: %s.", step.Summary)
 		default:
@@ -111,6 +151,9 @@ func (p *Plan) Print(page *term.Page) {
 	}
 	for _, left := range p.Left {
 		page.Verdictf(false, "Left: %s.", left)
+	}
+	for _, open := range p.Open {
+		page.Verdictf(false, "Still open: %s.", open)
 	}
 	for _, note := range p.Notes {
 		page.Linef("%s.", note)

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	enable      = "kubelet-ca enable --api-server --controller-manager --yes"
+	enable      = "kubelet-ca enable --yes"
 	findOwnFlag = "grep 'max-requests-inflight=401 # by hand' /etc/kubernetes/manifests/kube-apiserver.yaml"
 )
 
@@ -66,7 +66,7 @@ func TestEnableOnAWS(t *testing.T) {
 		c.Step("with no fault, one run does it all")
 		c.first.Until("kubectl top node --no-headers | grep --count Mi", "3")
 		stopWatch := c.watchMetrics()
-		c.Must(c.fromLaptop("kubelet-ca enable --api-server --yes").Err())
+		c.Must(c.fromLaptop(enable).Err())
 		c.awaitVerified()
 		c.Step("%s", stopWatch())
 		c.first.Sh(findOwnFlag)
@@ -98,7 +98,9 @@ func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, name string, propos
 	c.installFromValues(append(proposed, `clusterName: "`+name+`"`, "secret: metrics-server-tls")...)
 
 	c.Step("nothing changes without consent")
-	c.Must(c.fromLaptop("kubelet-ca enable --dry-run").Succeeds("Give certificates to 3 kubelets", "With --api-server", "With --controller-manager"))
+	c.Must(c.fromLaptop("kubelet-ca enable --dry-run").Succeeds("Give certificates to 3 kubelets",
+		"apiServer.extraArgs: --kubelet-certificate-authority="+clusterCA, "controllerManager.extraArgs: --cluster-signing-kubelet-client-cert-file="+clusterCA))
+	c.Must(c.fromLaptop("kubelet-ca enable --dry-run --api-server=false --controller-manager=false").Succeeds("Still open: kube-apiserver", "Still open: kube-controller-manager"))
 	c.Must(c.fromLaptop("kubelet-ca enable </dev/null").Fails("Go ahead?", "nothing was changed"))
 	c.wantFiles(original)
 
@@ -148,7 +150,7 @@ func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, name string, propos
 	c.first.Sh(kubectl + "get configmap kubelet-config --output 'jsonpath={.data.kubelet}' >/tmp/kubelet\n" +
 		kubectl + "create configmap kubelet-config --from-file /tmp/kubelet --dry-run=client --output yaml | " + kubectl + "replace --filename -")
 	refused.Sh("echo 'serverTLSBootstrap: true' >>/var/lib/kubelet/config.yaml")
-	c.Must(c.fromLaptop("kubelet-ca disable --dry-run").Fails("give --api-server", "every kubelet, until nothing verifies them"))
+	c.Must(c.fromLaptop("kubelet-ca disable --dry-run --api-server=false").Fails("you gave --api-server=false", "every kubelet, until nothing verifies them"))
 	c.Must(c.fromLaptop(strings.TrimSpace(c.Manual(guide, "disable")) + " --yes").Err())
 	c.wantFiles(original)
 	c.awaitVerdict("self-signed")

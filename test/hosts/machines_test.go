@@ -23,7 +23,7 @@ func TestMachines(t *testing.T) {
 		follow(c.first, guide, "cli")
 		c.turnOn(`cidrs: ["192.0.2.0/24"]`, "the chart runs one")
 		follow(c.first, "migrate.md", "preflight")
-		c.awaitDoctor("kubelets", "csrs", "replicas", "sources", "kube-apiserver")
+		c.awaitDoctor("kubelets", "csrs", "replicas", "sources", "kube-apiserver", "rival-signer", "node-restriction")
 		c.wantNoAWSCalls()
 		c.wantNoAWSWords()
 

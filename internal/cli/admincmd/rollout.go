@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/kubeletca/kubelet-ca/internal/cli/term"
 	"github.com/kubeletca/kubelet-ca/internal/rollout"
@@ -89,24 +90,45 @@ func confirm(cmd *cobra.Command, plan *rollout.Plan, yes bool) error {
 	return errors.New("nothing was changed; --yes goes ahead without asking")
 }
 
+const aboutControlPlane = "Where kube-apiserver or kube-controller-manager cannot be changed, it says so and does the rest. That\n" +
+	"counts as undone only if you gave that program's flag."
+
 func addSwitchFlags(cmd *cobra.Command) *rollout.Rollout {
 	r, flags := addPodFlags(cmd), cmd.Flags()
 	addSelector(cmd, &r.Selector)
-	flags.BoolVar(&r.APIServer, "api-server", false, "also change kube-apiserver, which restarts it on one host at a time")
-	flags.BoolVar(&r.ControllerManager, "controller-manager", false, "also change whether kube-controller-manager signs kubelets' serving certificates")
+	flags.Bool("api-server", true, "change whether kube-apiserver verifies kubelets, which restarts it on one host at a time; =false leaves it alone")
+	flags.Bool("controller-manager", true, "change whether kube-controller-manager signs kubelets' serving certificates; =false leaves it alone")
+	cmd.PreRun = func(*cobra.Command, []string) {
+		r.APIServer = wantOf(flags.Lookup("api-server"))
+		r.ControllerManager = wantOf(flags.Lookup("controller-manager"))
+	}
 	return r
+}
+
+func wantOf(flag *pflag.Flag) rollout.Want {
+	switch {
+	case !flag.Changed:
+		return rollout.IfPossible
+	case flag.Value.String() == "true":
+		return rollout.Always
+	}
+	return rollout.Never
 }
 
 func enableCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "enable", Short: "Give every kubelet a certificate, and have metrics-server verify them", Args: cobra.NoArgs,
-		Long: "Give every kubelet a certificate, and have metrics-server verify them.\n\n" + aboutPods,
+		Use: "enable", Short: "Give every kubelet a certificate, and have metrics-server and kube-apiserver verify them", Args: cobra.NoArgs,
+		Long: "Give every kubelet a certificate, have metrics-server and kube-apiserver verify them, and stop\n" +
+			"kube-controller-manager signing such certificates.\n\n" + aboutPods + "\n\n" + aboutControlPlane,
 	}
 	r := addSwitchFlags(cmd)
-	cmd.Flags().StringVar(&r.APIServerCA, "api-server-ca", "", "the `file` that kube-apiserver is to trust, which it must already mount (default: the cluster CA's)")
+	cmd.Flags().StringVar(&r.APIServerCA, "api-server-ca", "",
+		"the `file` that kube-apiserver is to trust, which it must already mount (default: the cluster CA's if that has only the bundle's CAs, or else the bundle)")
 	return rolling(cmd, r, func(ctx context.Context, _ []string) (*rollout.Plan, error) {
-		if r.APIServerCA != "" && !r.APIServer {
-			return nil, term.Usagef("--api-server-ca needs --api-server")
+		if r.APIServerCA != "" && r.APIServer == rollout.Never {
+			return nil, term.Usagef("give --api-server-ca or --api-server=false, not both")
+		} else if r.APIServerCA != "" {
+			r.APIServer = rollout.Always
 		}
 		return r.PlanEnable(ctx)
 	})
@@ -115,7 +137,7 @@ func enableCommand() *cobra.Command {
 func disableCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "disable", Short: "Undo what enable did, in the reverse order", Args: cobra.NoArgs,
-		Long: "Undo what enable did, in the reverse order.\n\n" + aboutPods,
+		Long: "Undo what enable did, in the reverse order.\n\n" + aboutPods + "\n\n" + aboutControlPlane,
 	}
 	r := addSwitchFlags(cmd)
 	return rolling(cmd, r, func(ctx context.Context, _ []string) (*rollout.Plan, error) { return r.PlanDisable(ctx) })

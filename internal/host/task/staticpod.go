@@ -25,10 +25,11 @@ const (
 	podLogs     = "/var/log/pods"
 )
 
-func (t Task) manifestFile() string { return path.Join(manifestDir, t.Component+".yaml") }
+// ManifestFile returns the file that a task on a static Pod reads, and may edit.
+func (t Task) ManifestFile() string { return path.Join(manifestDir, t.Component+".yaml") }
 
 func (t Task) readManifest(host Host) (*manifest, error) {
-	data, err := host.Root.ReadFile(t.manifestFile())
+	data, err := host.Root.ReadFile(t.ManifestFile())
 	if err != nil {
 		return nil, err
 	}
@@ -37,7 +38,7 @@ func (t Task) readManifest(host Host) (*manifest, error) {
 		err = errors.New("it has no HTTP probe by which to tell that it works")
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", t.manifestFile(), err)
+		return nil, fmt.Errorf("%s: %w", t.ManifestFile(), err)
 	}
 	return m, nil
 }
@@ -58,8 +59,11 @@ func (t Task) setFlags(ctx context.Context, host Host) Result {
 	if err := t.checkTrustFile(ctx, host); err != nil {
 		return result(ByHand, "with %s, %s would reject this host's kubelet: %v", t.TrustFile, t.Component, err)
 	}
+	if err := t.checkTrustIsNarrow(host); err != nil {
+		return result(ByHand, "with %s, %s could trust more than the bundle: %v", t.TrustFile, t.Component, err)
+	}
 	write := func(from, to *manifest) error {
-		return kubelet.Apply(host.Root, []kubelet.Change{{Path: t.manifestFile(), Before: []byte(from.text), After: []byte(to.text)}})
+		return kubelet.Apply(host.Root, []kubelet.Change{{Path: t.ManifestFile(), Before: []byte(from.text), After: []byte(to.text)}})
 	}
 	oldLogs := t.logFiles(host)
 	// The backup is for a person, if this Pod is killed while the program is down.
@@ -98,19 +102,46 @@ func (t Task) checkTrustFile(ctx context.Context, host Host) error {
 	if t.TrustFile == "" {
 		return nil
 	}
-	data, err := host.Root.ReadFile(t.TrustFile)
+	roots, err := t.readTrustFile(host)
 	if err != nil {
 		return err
-	}
-	roots, err := pkiutil.ParseCertificates(data)
-	if err != nil {
-		return fmt.Errorf("the file %w", err)
 	}
 	chain, err := probe.Chain(ctx, t.Address)
 	if err != nil {
 		return err
 	}
 	return pkiutil.Verify(chain, roots, x509.ExtKeyUsageServerAuth, time.Now())
+}
+
+// checkTrustIsNarrow reads the file itself, since it may have changed since kube-apiserver published it.
+func (t Task) checkTrustIsNarrow(host Host) error {
+	if t.TrustFile == "" || t.Roots == "" {
+		return nil
+	}
+	bundle, err := pkiutil.ParseCertificates([]byte(t.Roots))
+	if err != nil {
+		return fmt.Errorf("the task's bundle %w", err)
+	}
+	trusted, err := t.readTrustFile(host)
+	if err != nil {
+		return err
+	}
+	if other := probe.FirstOutside(trusted, bundle); other != nil {
+		return fmt.Errorf("the file also has the CA %q", probe.Name(other.Subject))
+	}
+	return nil
+}
+
+func (t Task) readTrustFile(host Host) ([]*x509.Certificate, error) {
+	data, err := host.Root.ReadFile(t.TrustFile)
+	if err != nil {
+		return nil, err
+	}
+	roots, err := pkiutil.ParseCertificates(data)
+	if err != nil {
+		return nil, fmt.Errorf("the file %w", err)
+	}
+	return roots, nil
 }
 
 // confirm is for a manifest that has the flags already, perhaps from a Pod that was killed before it saw them work.
@@ -131,7 +162,7 @@ func (t Task) restart(ctx context.Context, host Host) Result {
 	}
 	old := m.process(host)
 	if old == 0 {
-		return result(ByHand, "no process has the command in %s; restart %s", t.manifestFile(), t.Component)
+		return result(ByHand, "no process has the command in %s; restart %s", t.ManifestFile(), t.Component)
 	}
 	// Asked politely, kube-apiserver waits a minute for its watches.
 	if err := host.Kill(old); err != nil {

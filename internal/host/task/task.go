@@ -49,6 +49,7 @@ type Task struct {
 	Component string `json:"component,omitempty"`
 	Flags     []Flag `json:"flags,omitempty"`
 	// TrustFile, if set, is a file on the host against which the kubelet must verify before the flags are set.
+	// With Roots, it may also have no CA that Roots lacks.
 	TrustFile string `json:"trustFile,omitempty"`
 }
 

@@ -221,6 +221,13 @@ func TestAStaticPodChangesInNothingButItsFlags(t *testing.T) {
 	h.run(wrongCA, task.ByHand, "would reject this host's kubelet")
 	expect.Equal(t, read(), before)
 
+	h.served.Store(new(h.good.TLS()))
+	h.put("both.crt", string(h.ca.CertPEM())+string(testpki.CA("users").CertPEM()))
+	broad := setFlags(task.Flag{Name: "new", Value: "/both.crt"})
+	broad.TrustFile = "/both.crt"
+	h.run(broad, task.ByHand, "could trust more than the bundle", `the CA "users"`)
+	expect.Equal(t, read(), before)
+
 	h.Kill = func(pid int) error { return fmt.Errorf("not killing %d", pid) }
 	h.run(task.Task{Kind: task.Restart, Component: "kube-apiserver"}, task.ByHand, "not killing 9")
 }

@@ -28,16 +28,15 @@ const (
 func (p *Proposal) proposeAWS(ctx context.Context, nodes []fleet.Node, fallbackName string, load func(context.Context) (sdk.Config, error)) {
 	ctx, cancel := context.WithTimeout(ctx, awsTimeout)
 	defer cancel()
-	// The servers run on the control plane, so its region is theirs.
-	first := nodes[max(0, slices.IndexFunc(nodes, func(n fleet.Node) bool { return n.ControlPlane }))]
 	ids := map[string]string{}
 	for _, node := range nodes {
 		ids[node.Name] = node.InstanceID
 	}
 	config, err := load(ctx)
 	var found []membership.Instance
-	if config.Region = cmp.Or(first.Region, string(membership.RegionOf(first.Name)), config.Region); err == nil && config.Region == "" {
-		err = errors.New("the Nodes do not show their region, so set AWS_REGION")
+	config.Region = regionOf(nodes, config.Region)
+	if err == nil && config.Region == "" {
+		err = errors.New("no control-plane Node shows the region, so set AWS_REGION")
 	}
 	if err == nil {
 		p.top = append(p.top, comment("The control plane's region."), "region: "+value(config.Region))
@@ -52,8 +51,9 @@ func (p *Proposal) proposeAWS(ctx context.Context, nodes []fleet.Node, fallbackN
 			comment("The ARNs of the roles of all nodes, the control plane's too."), "nodeRoles: []")
 		return
 	}
-	p.proposeMembership(found, fallbackName)
-	p.proposeRoles(ctx, config, found)
+	if members := p.proposeMembership(nodes, found, fallbackName); len(members) > 0 {
+		p.proposeRoles(ctx, config, members)
+	}
 	p.proposeNames(nodes, found)
 }
 
@@ -65,21 +65,91 @@ func errorCause(err error) error {
 	return err
 }
 
-func (p *Proposal) proposeMembership(found []membership.Instance, fallbackName string) {
-	for _, key := range slices.Sorted(maps.Keys(found[0].Tags)) {
-		name, isCluster := strings.CutPrefix(key, clusterTag)
-		if isCluster && !slices.ContainsFunc(found, func(in membership.Instance) bool { _, has := in.Tags[key]; return !has }) {
-			p.top = append(p.top, comment("Every instance has the tag %s.", key), "clusterName: "+value(name))
-			return
+// regionOf returns the servers' region, which is the control plane's. own is that of the operator's AWS settings.
+// A worker writes its own region label, so only the region in its name counts, and only if no other Node's name has another.
+func regionOf(nodes []fleet.Node, own string) string {
+	var named []string
+	for _, node := range nodes {
+		inName := string(membership.RegionOf(node.Name))
+		if node.ControlPlane && cmp.Or(node.Region, inName) != "" {
+			return cmp.Or(node.Region, inName)
+		}
+		if inName != "" && !slices.Contains(named, inName) {
+			named = append(named, inName)
 		}
 	}
-	var vpcs []string
-	for _, in := range found {
-		vpcs = append(vpcs, in.VPC)
+	if own == "" && len(named) == 1 {
+		return named[0]
 	}
-	slices.Sort(vpcs)
-	p.top = append(p.top, comment("kubeadm's name for the cluster, since the instances share no tag %sNAME.", clusterTag), "clusterName: "+value(fallbackName))
-	p.policy = append(p.policy, comment("With no such tag, any instance in these VPCs counts as the cluster's. A tag is safer (docs/aws.md)."), "vpcs: "+value(slices.Compact(vpcs)))
+	return own
+}
+
+// answersTo reports whether a Node has a name that EC2 gives the instance.
+func answersTo(in membership.Instance, node *fleet.Node) bool {
+	label := machine.FirstLabel(node.Name)
+	return label == in.ID || label == machine.FirstLabel(in.PrivateDNSName)
+}
+
+// witnesses returns the instances whose tags name the cluster: the control plane's, or with none on AWS, those that Nodes are named for.
+// A worker writes its own provider ID, and could point it at any instance.
+func witnesses(nodes []fleet.Node, found []membership.Instance) []membership.Instance {
+	var controlPlane, named []membership.Instance
+	for _, in := range found {
+		if slices.ContainsFunc(nodes, func(n fleet.Node) bool { return n.ControlPlane && (n.InstanceID == in.ID || answersTo(in, &n)) }) {
+			controlPlane = append(controlPlane, in)
+		}
+		if slices.ContainsFunc(nodes, func(n fleet.Node) bool { return answersTo(in, &n) }) {
+			named = append(named, in)
+		}
+	}
+	if len(controlPlane) > 0 {
+		return controlPlane
+	}
+	return named
+}
+
+// lacking returns the IDs of the instances that do not have a tag.
+func lacking(instances []membership.Instance, key string) (ids []string) {
+	for _, in := range instances {
+		if _, has := in.Tags[key]; !has {
+			ids = append(ids, in.ID)
+		}
+	}
+	slices.Sort(ids)
+	return ids
+}
+
+// sharedTag returns a cluster's tag that all of trusted have, or "". Of several, it takes the one that most of found have.
+func sharedTag(trusted, found []membership.Instance) string {
+	if len(trusted) == 0 {
+		return ""
+	}
+	keys := slices.DeleteFunc(slices.Sorted(maps.Keys(trusted[0].Tags)), func(key string) bool {
+		return !strings.HasPrefix(key, clusterTag) || len(lacking(trusted, key)) > 0
+	})
+	if len(keys) == 0 {
+		return ""
+	}
+	return slices.MinFunc(keys, func(a, b string) int { return cmp.Compare(len(lacking(found, a)), len(lacking(found, b))) })
+}
+
+// proposeMembership names the cluster, and returns the instances that are known to belong to it.
+// Only a tag tells those from the rest of their VPC, such as a database.
+func (p *Proposal) proposeMembership(nodes []fleet.Node, found []membership.Instance, fallbackName string) []membership.Instance {
+	trusted := witnesses(nodes, found)
+	key := sharedTag(trusted, found)
+	why := comment("The instances have the tag %s.", key)
+	if key == "" {
+		key = clusterTag + fallbackName
+		why = comment("kubeadm's name for the cluster, since the instances share no tag %sNAME.", clusterTag)
+	}
+	p.top = append(p.top, why, "clusterName: "+value(strings.TrimPrefix(key, clusterTag)))
+	untagged := lacking(found, key)
+	if len(untagged) > 0 {
+		p.miss(&p.top, "only an instance with the tag %s counts as a node, so put it in your launch templates, check that each of these is a node, "+
+			"and run this again after `aws ec2 create-tags --tags Key=%[1]s,Value=owned --resources %s`", key, strings.Join(untagged, " "))
+	}
+	return slices.DeleteFunc(slices.Clone(found), func(in membership.Instance) bool { return slices.Contains(untagged, in.ID) })
 }
 
 func (p *Proposal) proposeRoles(ctx context.Context, config sdk.Config, found []membership.Instance) {
@@ -109,9 +179,7 @@ func (p *Proposal) proposeNames(nodes []fleet.Node, found []membership.Instance)
 	var domains, lost, renamed []string
 	for _, node := range nodes {
 		label := machine.FirstLabel(node.Name)
-		named := func(in membership.Instance) bool {
-			return label == in.ID || label == machine.FirstLabel(in.PrivateDNSName)
-		}
+		named := func(in membership.Instance) bool { return answersTo(in, &node) }
 		switch i := slices.IndexFunc(found, named); {
 		case i < 0 && slices.ContainsFunc(found, func(in membership.Instance) bool { return in.ID == node.InstanceID }):
 			renamed = append(renamed, node.Name)

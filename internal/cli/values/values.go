@@ -7,13 +7,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
-	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
@@ -116,69 +114,61 @@ func kubeadmName(ctx context.Context, cluster *doctor.Cluster) string {
 	return "kubernetes"
 }
 
-// proposeRanges gives every name the networks that the nodes are in now.
-func (p *Proposal) proposeRanges(nodes []fleet.Node, anyName bool) {
-	var cidrs, names []string
-	for _, node := range nodes {
-		_, addrs := node.Listed()
-		for _, addr := range addrs {
-			bits := map[bool]int{true: 24, false: 64}[addr.Is4()]
-			// A public address's neighbours are usually someone else's.
-			if !slices.ContainsFunc(node.Addresses, func(a corev1.NodeAddress) bool { return a.Type == corev1.NodeInternalIP && a.Address == addr.String() }) {
-				bits = addr.BitLen()
-			}
-			cidrs = append(cidrs, netip.PrefixFrom(addr, bits).Masked().String())
-		}
-		names = append(names, node.Name)
-	}
-	if len(nodes) == 0 {
-		return
-	} else if len(cidrs) == 0 {
-		p.miss(&p.top, "no Node lists an IP address, so write machines.ranges or machines.static yourself")
-		return
-	}
-	slices.Sort(cidrs)
-	p.machines = append(p.machines,
-		comment("The /24 or /64 of each InternalIP of %s, and any other address that they list.", text.Count(len(nodes), "Node")),
-		comment("A node can get any free address in these, so keep out other servers. Add the networks of future nodes."))
-	if anyName {
-		names = []string{"*"}
-	} else {
-		p.machines = append(p.machines, comment("These Nodes do not look like EC2 instances. Use a pattern, such as rack*, to cover future ones."))
-	}
-	p.machines = append(p.machines, "ranges:", "  - nodeNames: "+value(names), "    cidrs: "+value(slices.Compact(cidrs)))
-}
-
 func (p *Proposal) proposeControlPlane(ctx context.Context, cluster *doctor.Cluster, nodes []fleet.Node) error {
 	if !slices.ContainsFunc(nodes, func(n fleet.Node) bool { return n.ControlPlane }) {
 		p.miss(&p.top, "no Node has the label node-role.kubernetes.io/control-plane, so give a nodeSelector for the hosts that have the CA")
 	}
+	restriction, _ := cluster.NodeRestriction(ctx) // where nothing tells, doctor says so
+	if restriction.Off {
+		p.miss(&p.top, "NodeRestriction is off, so any worker could have written what these values come from; %s", doctor.RestrictionFix)
+	}
+	return errors.Join(p.proposeCA(ctx, cluster), p.proposeAPIServer(ctx, cluster))
+}
+
+func (p *Proposal) proposeCA(ctx context.Context, cluster *doctor.Cluster) error {
 	managers, err := fleet.FindPrograms(ctx, cluster.Client, cluster.Dynamic, fleet.ControllerManager)
 	if err != nil {
 		return err
 	}
-	defaults := serverconfig.Default()
-	cert, key := defaults.CACert, defaults.CAKey
-	why := "kubeadm's paths of the cluster CA, since kube-controller-manager has no Pod to read them from."
-	if len(managers) > 0 {
-		m := managers[0]
-		cert = m.OriginOf(cmp.Or(m.Flag("cluster-signing-cert-file"), m.Flag("cluster-signing-kubelet-client-cert-file"))).HostPath
-		key = m.OriginOf(cmp.Or(m.Flag("cluster-signing-key-file"), m.Flag("cluster-signing-kubelet-client-key-file"))).HostPath
-		why = "The CA with which kube-controller-manager signs."
+	onHost := func(part string) (string, error) {
+		return fleet.Agreed(managers, "the "+part+" file with which kube-controller-manager signs", func(m fleet.Program) string {
+			return m.OriginOf(cmp.Or(m.Flag("cluster-signing-"+part+"-file"), m.Flag("cluster-signing-kubelet-client-"+part+"-file"))).HostPath
+		})
+	}
+	cert, certErr := onHost("cert")
+	key, keyErr := onHost("key")
+	if err := cmp.Or(certErr, keyErr); err != nil {
+		return err
+	}
+	why := "The CA with which kube-controller-manager signs."
+	if len(managers) == 0 {
+		defaults := serverconfig.Default()
+		cert, key = defaults.CACert, defaults.CAKey
+		why = "kubeadm's paths of the cluster CA, since kube-controller-manager has no Pod on a control-plane Node to read them from."
 	}
 	if cert == "" || key == "" {
 		p.miss(&p.top, "kube-controller-manager reads no CA key from its host, so give hostPaths or ca.source (docs/own-ca.md)")
 	} else {
 		p.top = append(p.top, comment("%s", why), "hostPaths:", "  caCert: "+value(cert), "  caKey: "+value(key))
 	}
+	return nil
+}
+
+func (p *Proposal) proposeAPIServer(ctx context.Context, cluster *doctor.Cluster) error {
 	apiServers, err := fleet.FindPrograms(ctx, cluster.Client, cluster.Dynamic, fleet.APIServer)
-	if err != nil || len(apiServers) == 0 {
+	if err != nil {
 		return err
 	}
-	if port, err := strconv.Atoi(apiServers[0].Flag("secure-port")); err == nil && port != 6443 {
-		p.top = append(p.top, comment("kube-apiserver's --secure-port."), "ports:", "  apiServer: "+strconv.Itoa(port))
+	const usualPort = "6443"
+	port, portErr := fleet.Agreed(apiServers, "kube-apiserver's --secure-port", func(a fleet.Program) string { return cmp.Or(a.Flag("secure-port"), usualPort) })
+	ranges, rangesErr := fleet.Agreed(apiServers, "kube-apiserver's --service-cluster-ip-range", func(a fleet.Program) string { return a.Flag("service-cluster-ip-range") })
+	if err := cmp.Or(portErr, rangesErr); err != nil {
+		return err
 	}
-	if ranges := apiServers[0].Flag("service-cluster-ip-range"); ranges != "" {
+	if number, err := strconv.Atoi(port); err == nil && port != usualPort {
+		p.top = append(p.top, comment("kube-apiserver's --secure-port."), "ports:", "  apiServer: "+strconv.Itoa(number))
+	}
+	if ranges != "" {
 		p.policy = append(p.policy, comment("kube-apiserver's --service-cluster-ip-range, in which no node may have an address."), "serviceCIDRs: "+value(strings.Split(ranges, ",")))
 	}
 	return nil

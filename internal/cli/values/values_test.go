@@ -4,11 +4,14 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"sigs.k8s.io/yaml"
 
 	"github.com/kubeletca/kubelet-ca/internal/cli/values"
@@ -40,10 +43,10 @@ func propose(t *testing.T, load func(context.Context) (aws.Config, error), nodes
 
 func TestOutsideAWSRangesComeFromTheNodes(t *testing.T) {
 	got := propose(t, nil,
-		"{metadata: {name: a}, status: {addresses: [{type: InternalIP, address: 192.0.2.7}, {type: InternalIP, address: '2001:db8::7'}, {type: ExternalIP, address: 203.0.113.7}]}}",
+		"{metadata: {name: a}, status: {addresses: [{type: InternalIP, address: 192.0.2.7}, {type: InternalIP, address: 'fd00::7'}, {type: ExternalIP, address: 203.0.113.7}]}}",
 		"{metadata: {name: b}, status: {addresses: [{type: InternalIP, address: 192.0.2.8}, {type: Hostname, address: b}]}}",
 		`{metadata: {name: "v\ninjected: true"}, status: {nodeInfo: {bootID: ""}, addresses: [{type: InternalIP, address: 100.64.0.1}]}}`)
-	expect.OK(t, expect.Contains(got.String(), `cidrs: ["192.0.2.0/24","2001:db8::/64","203.0.113.7/32"]`, `nodeNames: ["*"]`, "virtual kubelet", "metricsServer:\n  enabled: true"))
+	expect.OK(t, expect.Contains(got.String(), entry("*", `"192.0.2.0/24","fd00::/64"`), entry("a", `"203.0.113.7/32"`), "virtual kubelet", "metricsServer:\n  enabled: true"))
 	expect.Equal(t, got.Missing, nil)
 }
 
@@ -67,5 +70,98 @@ func TestOnAWSItFindsTheTagTheRolesAndTheDomain(t *testing.T) {
 
 	bed.AWS.Update(node.ID, func(in *awssim.Instance) { in.Tags = nil })
 	got = propose(t, load, named, "metadata: {name: ip-10-9-9-9.us-west-2.compute.internal}")
-	expect.OK(t, expect.Contains(got.String(), `vpcs: ["vpc-`, "MISSING: EC2 has no instance for ip-10-9-9-9"))
+	expect.OK(t, expect.Contains(got.String(), "MISSING: EC2 has no instance for ip-10-9-9-9",
+		"MISSING: only an instance with the tag", "create-tags --tags Key=kubernetes.io/cluster/kubernetes,Value=owned --resources "+node.ID))
+	expect.Equal(t, strings.Contains(got.String(), "vpcs"), false)
+
+	// As that advice has it.
+	bed.AWS.Update(node.ID, func(in *awssim.Instance) { in.Tags = map[string]string{"kubernetes.io/cluster/kubernetes": "owned"} })
+	expect.Equal(t, propose(t, load, named).Missing, nil)
+}
+
+// entry returns the lines of one range.
+func entry(name, cidrs string) string {
+	return fmt.Sprintf("- nodeNames: [%q]\n      cidrs: [%s]\n", name, cidrs)
+}
+
+// listing returns a Node with those InternalIPs. Only the one called cp is the control plane's.
+func listing(name string, addresses ...string) string {
+	labels := ", labels: null"
+	if name == "cp" {
+		labels = ""
+	}
+	var list []string
+	for _, address := range addresses {
+		list = append(list, fmt.Sprintf("{type: InternalIP, address: %q}", address))
+	}
+	return fmt.Sprintf("{metadata: {name: %s%s}, status: {addresses: [%s]}}", name, labels, strings.Join(list, ", "))
+}
+
+func TestARangeIsNoWiderThanItsEvidence(t *testing.T) {
+	got := propose(t, nil,
+		listing("cp", "10.0.0.1", "203.0.113.1", "2001:db8::1", "fe80::1", "127.0.0.1"),
+		listing("near", "10.0.0.2"),
+		listing("pair1", "10.0.1.1"), listing("pair2", "10.0.1.2"),
+		listing("public1", "198.51.100.1"), listing("public2", "198.51.100.2"),
+		listing("alone", "10.0.2.1", "10.0.2.2", "10.0.3.1"), listing("link", "169.254.0.1"))
+	expect.OK(t, expect.Contains(got.String(), entry("*", `"10.0.0.0/24","10.0.1.0/24"`), entry("cp", `"203.0.113.1/32","2001:db8::1/128"`),
+		entry("public1", `"198.51.100.1/32"`), entry("public2", `"198.51.100.2/32"`), entry("alone", `"10.0.2.1/32"`)))
+	expect.Equal(t, strings.Count(got.String(), "cidrs:"), 5)
+	expect.OK(t, expect.Contains(fmt.Sprint(got.Missing), "alone also lists 10.0.2.2, 10.0.3.1", "cp lists 127.0.0.1, fe80::1", "link lists 169.254.0.1"))
+}
+
+func TestAWorkersProviderIDAndRegionBringInNothing(t *testing.T) {
+	bed := testbed.New(t)
+	controlPlane := bed.Launch()
+	database := bed.Launch(func(in *awssim.Instance) {
+		in.Role = "database"
+		in.Tags = map[string]string{"kubernetes.io/cluster/another": "owned"}
+	})
+	load := func(context.Context) (aws.Config, error) { return bed.AWS.Config(bed.AWS.ServerCredentials()), nil }
+	rogue := "{metadata: {name: a-worker, labels: null}, spec: {providerID: 'aws:///a/" + database.ID + "'}}"
+	for _, other := range []string{"metadata: {name: " + controlPlane.PrivateDNSName + "}", listing("cp", "10.0.0.1")} {
+		got := propose(t, load, rogue, other)
+		if said := got.String(); strings.Contains(said, "role/database") || strings.Contains(said, "another") || len(got.Missing) == 0 {
+			t.Errorf("a worker's provider ID was believed:\n%s", said)
+		}
+	}
+
+	worker := kubesim.Worker(controlPlane.ID)
+	worker.Labels = map[string]string{corev1.LabelTopologyRegion: "eu-west-1"}
+	got := testpki.Must(proposeFor(t, load, worker))
+	expect.OK(t, expect.Contains(got.String(), `region: "`+bed.AWS.Region+`"`))
+}
+
+// proposeFor is for a cluster that has those objects, besides the Nodes cp1, cp2 and a-worker.
+func proposeFor(t *testing.T, load func(context.Context) (aws.Config, error), objects ...runtime.Object) (*values.Proposal, error) {
+	api := kubesim.New(&serverconfig.Environment{})
+	for _, node := range []*corev1.Node{kubesim.ControlPlane("cp1"), kubesim.ControlPlane("cp2"), kubesim.Worker("a-worker")} {
+		node.Status.NodeInfo.BootID = "real"
+		objects = append(objects, node)
+	}
+	for _, object := range objects {
+		expect.OK(t, api.Tracker().Add(object))
+	}
+	return values.Propose(t.Context(), &doctor.Cluster{Client: api, Dynamic: api.Dynamic, Namespace: "kube-system"}, load)
+}
+
+func TestOnlyControlPlaneHostsThatAgreeAreBelieved(t *testing.T) {
+	manager := func(node, ca string) runtime.Object {
+		return kubesim.Mirror(node, "kube-controller-manager", "--cluster-signing-cert-file="+kubesim.PKI+ca+".crt", "--cluster-signing-key-file="+kubesim.PKI+ca+".key")
+	}
+	apiServer := func(node string, flags ...string) runtime.Object {
+		return kubesim.Mirror(node, "kube-apiserver", flags...)
+	}
+	got := testpki.Must(proposeFor(t, nil, manager("a-worker", "/etcd/ca"), manager("cp1", "/own"), manager("cp2", "/own"),
+		apiServer("a-worker", "--secure-port=1"), apiServer("cp1", "--secure-port=443")))
+	expect.OK(t, expect.Contains(got.String(), `caKey: "`+kubesim.PKI+`/own.key"`, "apiServer: 443", "MISSING: NodeRestriction is off"))
+
+	for setting, other := range map[string]runtime.Object{
+		"kube-controller-manager signs": manager("cp2", "/other"),
+		"--secure-port":                 apiServer("cp2", "--secure-port=443"),
+		"--service-cluster-ip-range":    apiServer("cp2", "--service-cluster-ip-range=10.0.0.0/16"),
+	} {
+		_, err := proposeFor(t, nil, manager("cp1", "/ca"), apiServer("cp1"), other)
+		expect.Error(t, err, "hosts disagree", setting, "-cp1", "-cp2")
+	}
 }

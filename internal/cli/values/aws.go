@@ -149,7 +149,10 @@ func (p *Proposal) proposeMembership(nodes []fleet.Node, found []membership.Inst
 		p.miss(&p.top, "only an instance with the tag %s counts as a node, so put it in your launch templates, check that each of these is a node, "+
 			"and run this again after `aws ec2 create-tags --tags Key=%[1]s,Value=owned --resources %s`", key, strings.Join(untagged, " "))
 	}
-	return slices.DeleteFunc(slices.Clone(found), func(in membership.Instance) bool { return slices.Contains(untagged, in.ID) })
+	return slices.DeleteFunc(slices.Clone(found), func(in membership.Instance) bool {
+		_, tagged := in.Tags[key]
+		return !tagged && !slices.ContainsFunc(trusted, func(other membership.Instance) bool { return other.ID == in.ID })
+	})
 }
 
 func (p *Proposal) proposeRoles(ctx context.Context, config sdk.Config, found []membership.Instance) {
@@ -189,7 +192,8 @@ func (p *Proposal) proposeNames(nodes []fleet.Node, found []membership.Instance)
 			domains = append(domains, strings.TrimPrefix(node.Name, label+"."))
 		}
 	}
-	if slices.Sort(domains); len(domains) > 0 {
+	slices.Sort(domains)
+	if len(domains) > 0 {
 		p.policy = append(p.policy, comment("Nodes have these domains after the name that EC2 gives them."), "nodeDomains: "+value(slices.Compact(domains)))
 	}
 	if len(lost) > 0 {

@@ -71,7 +71,7 @@ func TestOnAWSItFindsTheTagTheRolesAndTheDomain(t *testing.T) {
 	bed.AWS.Update(node.ID, func(in *awssim.Instance) { in.Tags = nil })
 	got = propose(t, load, named, "metadata: {name: ip-10-9-9-9.us-west-2.compute.internal}")
 	expect.OK(t, expect.Contains(got.String(), "MISSING: EC2 has no instance for ip-10-9-9-9",
-		"MISSING: only an instance with the tag", "create-tags --tags Key=kubernetes.io/cluster/kubernetes,Value=owned --resources "+node.ID))
+		"MISSING: only an instance with the tag", ":role/"+node.Role, "create-tags --tags Key=kubernetes.io/cluster/kubernetes,Value=owned --resources "+node.ID))
 	expect.Equal(t, strings.Contains(got.String(), "vpcs"), false)
 
 	// As that advice has it.

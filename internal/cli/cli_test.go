@@ -128,6 +128,9 @@ func startCluster(t *testing.T, env *testscript.Env, bed *testbed.Bed) {
 		cluster, path, _ := strings.Cut(r.URL.Path[1:], "/")
 		var answer any = struct{}{}
 		switch last := filepath.Base(path); {
+		case r.Method != http.MethodGet:
+			w.WriteHeader(http.StatusForbidden)
+			return
 		case last == "nodes" && cluster == "kops":
 			answer = kops
 		case last == "nodes":

@@ -66,7 +66,8 @@ func (c *Cluster) Examine(ctx context.Context) *Report {
 	} {
 		outcome := &check{Name: step.name, Result: pass, advisory: step.advisory}
 		if err := step.run(ctx, outcome); err != nil {
-			if outcome.Summary = err.Error(); outcome.Result != fail {
+			outcome.Summary = err.Error()
+			if outcome.Result != fail {
 				outcome.Result = notRun
 			}
 			if apierrors.IsForbidden(err) {

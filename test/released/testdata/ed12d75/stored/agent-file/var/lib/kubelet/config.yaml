@@ -1,0 +1,5 @@
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+address: 127.0.0.1
+tlsCertFile: /etc/kubelet/serving.crt
+tlsPrivateKeyFile: /etc/kubelet/serving.key

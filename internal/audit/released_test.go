@@ -24,7 +24,9 @@ func TestAStoredLogIsReadWhole(t *testing.T) {
 		for line := range bytes.Lines(testpki.Must(os.ReadFile(r.Path("stored/server/audit.jsonl")))) {
 			var record audit.Record
 			expect.OK(t, json.Unmarshal(line, &record))
-			expect.Equal(t, string(testpki.Must(json.Marshal(record)))+"\n", string(line))
+			// A log's first record follows a hash of zeros, which is the field's zero value.
+			want := strings.Replace(string(line), `"prev":"`+strings.Repeat("0", 64)+`",`, "", 1)
+			expect.Equal(t, string(testpki.Must(json.Marshal(record)))+"\n", want)
 		}
 	}
 }

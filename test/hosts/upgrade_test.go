@@ -18,9 +18,11 @@ const (
 )
 
 // TestUpgrade starts from the latest release, as its own manual set it up. It upgrades, rolls back, and upgrades again.
+// Throughout, each kubelet keeps the certificate that the release gave it.
 func TestUpgrade(t *testing.T) {
 	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
 		c, second, worker := installRelease(v)
+		wantCertificatesKept := c.noteCertificates()
 
 		c.Step("upgrade one server of two, and the packages on its host")
 		const strategy = kubectl + `patch daemonset kubelet-ca --patch '{"spec": {"updateStrategy": {"type": "STRATEGY"}}}'`
@@ -32,11 +34,18 @@ func TestUpgrade(t *testing.T) {
 		c.awaitServers(version, releasedVersion)
 		upgradeAgent(c.first)
 		c.workSideBySide(second, worker)
+		wantCertificatesKept()
 
 		c.Step("the rolling upgrade finishes")
 		c.first.Sh(strings.Replace(strategy, "STRATEGY", "RollingUpdate", 1))
 		c.awaitServers(version, version)
+		c.awaitJoinRecords()
 		upgradeAgent(worker)
+		// The second host still has the release's agent.
+		for _, node := range c.nodes {
+			node.Sh(askAgain("kubelet-ca-agent", second))
+		}
+		wantCertificatesKept()
 		c.first.Sh("kubelet-ca ca stage && kubelet-ca nodes deny another-node")
 		keyset := c.first.Sh("kubelet-ca ca bundle")
 
@@ -47,39 +56,69 @@ func TestUpgrade(t *testing.T) {
 		worker.Sh(installReleasedAgent)
 		worker.Until("kubelet-ca-agent --version && kubelet-ca-agent status && cat /var/lib/kubelet-ca-agent/ca.crt", releasedVersion, keyset)
 		worker.Sh(askAgain("kubelet-ca-agent", c.first))
+		wantCertificatesKept()
 
-		c.Step("upgrade again, and mend what doctor finds in the release's kubeadm config")
+		c.Step("upgrade again")
 		follow(c.first, guide, "upgrade")
 		c.awaitServers(version, version)
-		c.first.Until("kubelet-ca doctor", "a new control-plane host would lack "+bundleFile)
-		c.editKubeadmConfig(c.Manual("rotation.md", "bundle-volumes"))
-		c.awaitDoctor("kubeadm-upgrade")
+		wantCertificatesKept()
+
+		c.Step("a kubelet from before the upgrade gets its next certificate")
+		follow(worker, "rotation.md", "no-agent")
+		c.awaitDoctor("kubeadm-upgrade", "ca-issuers")
 		c.awaitVerified()
 	})
 }
 
+// noteCertificates returns a check that every kubelet still serves the certificate that it serves now, and that this verifies.
+func (c *cluster) noteCertificates() (wantKept func()) {
+	serials := map[*vpc.Machine]string{}
+	for _, node := range c.nodes {
+		node.Until("kubelet-ca-agent status")
+		serials[node] = servedSerial(node)
+	}
+	return func() {
+		c.T.Helper()
+		c.awaitVerdict("ok")
+		for node, before := range serials {
+			if after := servedSerial(node); after != before {
+				c.T.Errorf("%s served %s before the upgrade, and serves %s now", node.Name, before, after)
+			}
+		}
+	}
+}
+
+// awaitJoinRecords waits until the leader has recorded the instances that were Nodes before the upgrade.
+func (c *cluster) awaitJoinRecords() {
+	c.T.Helper()
+	for _, node := range c.nodes {
+		c.first.Until(kubectl + "get lease kubelet-ca-join-" + node.InstanceID())
+	}
+}
+
 // installRelease makes a cluster of two control-plane hosts and a worker. Each has the release's agent from its first boot.
 func installRelease(v *vpc.VPC) (c *cluster, second, worker *vpc.Machine) {
-	release := released.Latest(v.T)
-	v.Step("a cluster that runs release %s", release.Commit)
-	tree := release.Tree(v.T)
+	v.Step("a cluster that runs release %s", released.Latest(v.T).Commit)
+	tree := released.Tree(v.T)
+	withReleased := func(page, block string) string {
+		return strings.ReplaceAll(v.Manual(page, block), "dist/", "released/dist/")
+	}
 	v.Run("mkdir", v.Share+"/released")
-	v.Run("cp", "--recursive", tree+"/dist", tree+"/deploy", v.Share+"/released")
+	v.Run("cp", "--recursive", tree+"/dist", v.Share+"/released")
 	c = newCluster(v)
 	second, worker = c.launch(vpc.ControlPlane), c.launch(vpc.Worker)
 	for _, node := range c.nodes {
 		node.Sh(installReleasedAgent)
 		if node.Role == vpc.ControlPlane {
-			node.Sh("ctr --namespace k8s.io images import --base-name registry.example.com/kubelet-ca-server released/dist/kubelet-ca-server_*.oci.tar")
+			node.Sh(withReleased(guide, "import"))
 		}
 	}
 	c.first.Sh("dpkg --install released/dist/kubelet-ca_*.deb\n" + userDataBeforeInit(c.first, tree))
 	c.init(v.Read(tree + "/deploy/kubeadm.yaml"))
+	c.first.Sh(withReleased(guide, "install"))
 	// metrics-server has no node to run on until the worker joins.
-	install := strings.Replace(v.Manual(guide, "install"), "dist/kubelet-ca-chart_*.tgz", "released/deploy/helm/kubelet-ca", 1)
-	c.first.Sh(install)
 	runUserData(worker, tree)
-	c.first.Sh(strings.Replace(v.Manual("migrate.md", "metrics-server"), "dist/kubelet-ca-chart_*.tgz", "released/deploy/helm/kubelet-ca", 1))
+	c.first.Sh(withReleased("migrate.md", "metrics-server"))
 	runUserData(second, tree)
 	c.awaitServers(releasedVersion, releasedVersion)
 	c.awaitVerdict("ok")

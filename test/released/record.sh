@@ -19,3 +19,5 @@ git archive --format=tar "$commit" -- LICENSE Makefile buf.yaml go.mod go.sum "$
 RECORD_RELEASE=$commit go test -count 1 -tags record -run '^TestRecordStoredFiles$' ./test/released
 RECORD_RELEASE=$commit go test -count 1 -run '^TestReleased' ./...
 echo "$commit" >test/released/latest.txt
+# Only the latest release is ever built.
+find test/released/testdata -mindepth 2 -maxdepth 2 -name source.tar.gz ! -path "*/$commit/*" -delete

@@ -1,7 +1,7 @@
 // Package released holds what each released commit promised, so that tests can check that it still holds.
 //
 // A release is a folder under testdata, named for its commit. It has the release's lists of
-// public names, the files that it stored, and its source. `make record-release` writes one.
+// public names and the files that it stored. The latest also has its source. `make record-release` writes one.
 package released
 
 import (
@@ -20,9 +20,10 @@ type Release struct {
 // Path returns the path of one of the release's files.
 func (r Release) Path(name string) string { return filepath.Join(r.dir, name) }
 
-// Tree returns the release's unpacked source, with its artifacts in dist/. test/tools/install.sh builds it.
-func (r Release) Tree(t testing.TB) string {
+// Tree returns the latest release's unpacked source, with its artifacts in dist/. test/tools/install.sh builds it.
+func Tree(t testing.TB) string {
 	t.Helper()
+	r := Latest(t)
 	tree := filepath.Join(os.Getenv("TOOLS_DIR"), "released", r.Commit)
 	if _, err := os.Stat(tree + ".installed"); err != nil {
 		t.Fatalf("release %s is not built; run this through make: %v", r.Commit, err)

@@ -65,7 +65,10 @@ func (w *world) backup(t *testing.T) string {
 func TestAStoredStateDirectoryOpensWholeAndStaysAsItWas(t *testing.T) {
 	eachRelease(t, func(t *testing.T, w *world, dir string) {
 		before := files(t, dir+"/server")
-		cert := w.Start().MustIssue(w.Launch())
+		// A Kubernetes API would have the server write its cache again, and with none a request needs a key.
+		entry := dir + "/agent-store/var/lib/kubelet/pki/kubelet-server-current.pem"
+		held := client.KeyPair{Chain: testpki.Must(pkiutil.ReadCertificates(entry)), Key: testpki.Must(pkiutil.ReadPrivateKey(entry))}
+		cert := testpki.Must(w.Start().Issue(w.agents["store"].Credentials, client.Request{Held: []client.KeyPair{held}}))
 		expect.Equal(t, string(pkiutil.EncodeCertificates(cert.Bundle.Certificates...)), before[w.Config.BundleFile()])
 		expect.Equal(t, w.backup(t), before[dir+"/server/keyset.json"])
 		w.Stop()
@@ -118,6 +121,8 @@ func TestStoredBackupsAreRestored(t *testing.T) {
 
 func TestAnAgentCarriesOnFromItsStoredFiles(t *testing.T) {
 	eachRelease(t, func(t *testing.T, w *world, dir string) {
+		// The agents lose their keys below, so the server must be able to see that they have never been Nodes.
+		w.Env.Kubernetes = w.newAPI(w.CA)
 		w.Start()
 		then := testpki.Must(time.Parse(time.RFC3339, read(dir+"/time.txt")))
 		for mode, paths := range map[string][2]string{

@@ -77,21 +77,21 @@ system() {
   echo "$2" >"$root.installed"
 }
 
-# releases unpacks the source of each release, and builds it as version 0.1.0 with its own `make dist`.
-releases() {
-  local archive tree want
-  for archive in "$here"/../released/testdata/*/source.tar.gz; do
-    tree=$dir/released/$(basename "$(dirname "$archive")")
-    want=$(cksum <"$archive")
-    [[ $(cat "$tree.installed" 2>/dev/null) != "$want" ]] || continue
-    echo "building release ${tree##*/}" >&2
-    rm -rf "$tree"
-    mkdir -p "$tree"
-    tar --extract --gzip --file "$archive" --directory "$tree"
-    MAKEFLAGS='' SOURCE_DATE_EPOCH=1 make --silent -C "$tree" dist DIST="$tree/dist" VERSION=v0.1.0 PLATFORMS="linux/$(go env GOARCH)" >/dev/null ||
-      die "could not build release ${tree##*/}. Its source is checked in, but Go must be able to fetch the modules that it needs."
-    echo "$want" >"$tree.installed"
-  done
+# release unpacks the source of the latest release, and builds it as version 0.1.0 with its own `make dist`.
+release() {
+  local commit archive tree want
+  commit=$(<"$here/../released/latest.txt")
+  archive=$here/../released/testdata/$commit/source.tar.gz
+  tree=$dir/released/$commit
+  want=$(cksum <"$archive")
+  [[ $(cat "$tree.installed" 2>/dev/null) != "$want" ]] || return 0
+  echo "building release $commit" >&2
+  rm -rf "$tree"
+  mkdir -p "$tree"
+  tar --extract --gzip --file "$archive" --directory "$tree"
+  MAKEFLAGS='' SOURCE_DATE_EPOCH=1 make --silent -C "$tree" dist DIST="$tree/dist" VERSION=v0.1.0 PLATFORMS="linux/$(go env GOARCH)" >/dev/null ||
+    die "could not build release $commit. Its source is checked in, but Go must be able to fetch the modules that it needs."
+  echo "$want" >"$tree.installed"
 }
 
 kubernetes() {
@@ -125,7 +125,7 @@ compat)
   linters
   debian ip iproute2
   gotools apidiff
-  releases
+  release
   ;;
 e2e)
   cluster
@@ -139,7 +139,7 @@ hosts)
   # The oldest release that the chart admits.
   conda kubernetes-oldest '' kubernetes-server=1.30.3 kubernetes-node=1.30.3 kubernetes-client=1.30.3
   addons
-  releases
+  release
   system debian systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,iproute2,iptables,conntrack,mount,procps,busybox-static,curl,openssl
   ;;
 bench)

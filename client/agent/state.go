@@ -19,6 +19,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
 	"github.com/kubeletca/kubelet-ca/internal/host/kubelet"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -177,6 +178,11 @@ func (a *Agent) readAnchor(n *situation) (found anchor) {
 	}
 	sum := sha256.Sum256(fmt.Append(pkiutil.EncodeCertificates(found.roots...), found.pins))
 	found.id = fmt.Sprintf("%x", sum[:8])
+	// Nobody chose the kubelet's file as an anchor, and it may hold a company's root, whose other CAs could pose as the server.
+	// The ID stays that of the whole file, so that a stored one still matches.
+	if a.config.CAFile == "" {
+		found.roots = rpc.WithoutIssuers(found.roots)
+	}
 	return found
 }
 

@@ -6,10 +6,12 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
 
@@ -40,4 +42,18 @@ func ParseChain(ders [][]byte) ([]*x509.Certificate, error) {
 		}
 	}
 	return certs, nil
+}
+
+// WithoutIssuers returns the CAs in a cluster's CA file, less those that issued another CA in it.
+// The first always stays, since kubeadm takes that one as the cluster's own.
+func WithoutIssuers(file []*x509.Certificate) (cas []*x509.Certificate) {
+	for i, ca := range file {
+		issued := func(other *x509.Certificate) bool {
+			return !pkiutil.SameKey(other.PublicKey, ca.PublicKey) && pkiutil.IssuedBy(other, ca)
+		}
+		if i == 0 || !slices.ContainsFunc(file, issued) {
+			cas = append(cas, ca)
+		}
+	}
+	return cas
 }

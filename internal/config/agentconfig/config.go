@@ -23,7 +23,7 @@ const DefaultFile = "/etc/kubelet-ca/agent.yaml"
 type Config struct {
 	Servers     []string `key:"servers" flag:"server" help:"the servers, as HOST:PORT (required by join, bootstrap and run)"`
 	ClusterName string   `key:"clusterName" flag:"cluster-name" help:"the cluster's name, as the server has it (required by join, bootstrap and run)"`
-	CAFile      string   `key:"caFile" flag:"ca-file" help:"CAs that verify the server, until a bundle is stored. With no pin either: the kubelet's client CA"`
+	CAFile      string   `key:"caFile" flag:"ca-file" help:"CAs that verify the server, until a bundle is stored. With no pin either: the kubelet's client CA, without its issuers"`
 	CAPins      []string `key:"caPins" flag:"ca-pin" help:"sha256: pins of such CAs, as for kubeadm join"`
 
 	Mode          Mode         `key:"mode" flag:"mode" help:"store, file, or auto to follow the kubelet's set-up"`

@@ -7,6 +7,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -17,6 +18,8 @@ func ServesCluster(ctx context.Context, socket, hostCA string, config *rest.Conf
 	config = rest.CopyConfig(config)
 	_ = rest.LoadTLSFiles(config) // with no CA, nothing shows that it is this cluster
 	theirs, _ := pkiutil.ParseCertificates(config.CAData)
+	// Two clusters of one company share a root.
+	theirs = rpc.WithoutIssuers(theirs)
 	isTheirs := func(ca *x509.Certificate) bool {
 		return slices.ContainsFunc(theirs, func(other *x509.Certificate) bool { return pkiutil.PinOf(other) == pkiutil.PinOf(ca) })
 	}

@@ -1,6 +1,7 @@
 package adminconn_test
 
 import (
+	"slices"
 	"testing"
 
 	"k8s.io/client-go/rest"
@@ -21,4 +22,16 @@ func TestASocketIsUsedOnlyForItsOwnCluster(t *testing.T) {
 	expect.Equal(t, adminconn.ServesCluster(t.Context(), "absent", hostCA, of(bed.CA)), true)
 	expect.Equal(t, adminconn.ServesCluster(t.Context(), socket, hostCA, of(testpki.CA("kubernetes"))), false)
 	expect.Equal(t, adminconn.ServesCluster(t.Context(), socket, hostCA, &rest.Config{}), false)
+}
+
+func TestASharedRootDoesNotMakeTwoClustersOne(t *testing.T) {
+	root := testpki.CA("company root")
+	fileOf := func(name string) []byte { return slices.Concat(root.SubCA(name).CertPEM(), root.CertPEM()) }
+	prod, staging := fileOf("prod"), fileOf("staging")
+	hostCA := testpki.Write(t, t.TempDir()+"/ca.crt", prod)
+	serves := func(file []byte) bool {
+		return adminconn.ServesCluster(t.Context(), "absent", hostCA, &rest.Config{TLSClientConfig: rest.TLSClientConfig{CAData: file}})
+	}
+	expect.Equal(t, serves(prod), true)
+	expect.Equal(t, serves(staging), false)
 }

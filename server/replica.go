@@ -16,6 +16,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/health"
 	"github.com/kubeletca/kubelet-ca/server/internal/keyset"
 	"github.com/kubeletca/kubelet-ca/server/internal/publish"
+	"github.com/kubeletca/kubelet-ca/server/internal/rotation"
 )
 
 func (s *Server) leases() replica.Leases {
@@ -56,6 +57,7 @@ func (s *Server) status(ctx context.Context) *replica.Status {
 	if keys := s.keeper.Current(); keys != nil {
 		status.Revision, status.ActiveCA = keys.Revision, string(keys.Active().ID)
 		status.ActiveCAExpires = keys.Active().NotAfter()
+		status.InheritedIssuer = rotation.InheritedIssuer(keys.Keyset)
 		status.BundleWrittenAt = publish.WrittenAt(c.BundleFile(), keys.Keyset)
 		complain(s.keeper.StoreError())
 		// A trial is quick, and a report that left it out would hold a promotion up.

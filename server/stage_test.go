@@ -76,7 +76,7 @@ func TestACAWithNoKeyIsNotCrossSigned(t *testing.T) {
 func TestTheCrossCertificateExcludesTheClustersOwnDomainAndRanges(t *testing.T) {
 	c := newCluster(t)
 	c.Config.Policy.APIServerCert, _ = c.CA.Leaf(func(cert *x509.Certificate) {
-		cert.DNSNames = []string{"kubernetes.default.svc.corp.example", "control-plane-1"}
+		cert.DNSNames = []string{"kubernetes.default.svc.corp.example"}
 	}).Files(t)
 	c.Config.Policy.ServiceCIDRs = []netip.Prefix{netip.MustParsePrefix("172.20.0.0/16")}
 	c.start().stage(&pb.StageCARequest{})

@@ -41,6 +41,7 @@ type caSource struct {
 	keySource
 	cert, key    string
 	trustIssuers bool
+	crossAllowed []string
 	lifetime     time.Duration
 }
 
@@ -50,6 +51,7 @@ func addCASource(cmd *cobra.Command) *caSource {
 	flags.StringVar(&s.cert, "cert", "", "import the CA in this `file`")
 	flags.StringVar(&s.key, "key", "", "that CA's key: a `path` on every server's host, which is never copied")
 	flags.BoolVar(&s.trustIssuers, "trust-issuers", false, "also trust that CA's issuers, which the file must hold, and so all that they sign")
+	flags.StringSliceVar(&s.crossAllowed, "cross-allow", nil, "nodes' `names` or addresses that the cross certificate must allow, although the API server's certificate covers them")
 	flags.DurationVar(&s.lifetime, "ca-lifetime", 10*365*24*time.Hour, "how long a CA that is not imported lasts")
 	cmd.MarkFlagsMutuallyExclusive("key-type", "cert")
 	cmd.MarkFlagsMutuallyExclusive("key", "kms-key")
@@ -58,7 +60,7 @@ func addCASource(cmd *cobra.Command) *caSource {
 }
 
 func (s *caSource) request(options *pb.ChangeOptions) (*pb.StageCARequest, error) {
-	request := &pb.StageCARequest{Options: options, Lifetime: durationpb.New(s.lifetime)}
+	request := &pb.StageCARequest{Options: options, Lifetime: durationpb.New(s.lifetime), CrossAllowed: s.crossAllowed}
 	switch {
 	case s.key != "" && s.cert == "":
 		return nil, term.Usagef("--key needs --cert")

@@ -90,3 +90,16 @@ func caForget() *cobra.Command {
 		return reportOf(response.GetPlan()), err
 	})
 }
+
+func caDropIssuers() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "drop-issuers [CA]", Short: "Take the issuers of the first CA, or of the one named, out of the trust bundle", Args: cobra.MaximumNArgs(1),
+		Long: "Take the issuers of the first CA, or of the one named, out of the trust bundle.\n\n" +
+			"While they are in it, any server under them passes as a kubelet, and as a kubelet-ca server.\n" +
+			"The CA itself stays, and so do its certificates. This waits until no kubelet or add-on needs the issuers.",
+	}
+	return changing(cmd, true, "kubelet-ca restart-verifiers", func(ctx context.Context, admin pb.AdminServiceClient, args []string, options *pb.ChangeOptions) (*planReport, error) {
+		response, err := admin.DropIssuers(ctx, &pb.DropIssuersRequest{Options: options, CaId: strings.Join(args, "")})
+		return reportOf(response.GetPlan()), err
+	})
+}

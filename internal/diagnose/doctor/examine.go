@@ -51,6 +51,7 @@ func (c *Cluster) Examine(ctx context.Context) *Report {
 		{"metrics-server", false, e.checkMetricsServer},
 		{"kubelets", false, e.checkKubelets},
 		{"ca-expiry", false, e.checkCAExpiry},
+		{"ca-issuers", true, e.checkIssuers},
 		{"csrs", false, e.checkCSRs},
 		{"rival-approvers", false, e.checkRivals},
 		{"rival-signer", true, e.checkSigner},

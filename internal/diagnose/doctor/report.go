@@ -25,7 +25,7 @@ const (
 	pass result = "pass"
 	// warn is worth mending, but breaks no scrape.
 	warn result = "warn"
-	// fail breaks scrapes now, or will with nobody's help.
+	// fail breaks scrapes now, or will with nobody's help, or lets a stranger pass as a kubelet.
 	fail          result = "fail"
 	notRun        result = "not-run"
 	notApplicable result = "n/a"

@@ -59,6 +59,8 @@ type Status struct {
 	PolicyHash string `json:"policyHash"`
 	// KeysetFormat is the newest that it reads. It is 0 in the report of a release that reads only the first.
 	KeysetFormat int `json:"keysetFormat,omitempty"`
+	// InheritedIssuer names the top issuer of the first CA, while that is in the bundle and nobody chose to put it there.
+	InheritedIssuer string `json:"inheritedIssuer,omitempty"`
 
 	// Join is nil unless instances may join through it.
 	Join *Join `json:"join,omitempty"`

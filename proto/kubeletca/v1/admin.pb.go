@@ -1138,7 +1138,9 @@ type StageCARequest struct {
 	//	*StageCARequest_KmsKeyArn
 	Source isStageCARequest_Source `protobuf_oneof:"source"`
 	// Of a CA certificate that the server makes. Ten years if unset.
-	Lifetime      *durationpb.Duration `protobuf:"bytes,5,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	Lifetime *durationpb.Duration `protobuf:"bytes,5,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	// Names and addresses that the cross certificates must not exclude, although the API server's certificate has them or a domain above them.
+	CrossAllowed  []string `protobuf:"bytes,6,rep,name=cross_allowed,json=crossAllowed,proto3" json:"cross_allowed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1217,6 +1219,13 @@ func (x *StageCARequest) GetKmsKeyArn() string {
 func (x *StageCARequest) GetLifetime() *durationpb.Duration {
 	if x != nil {
 		return x.Lifetime
+	}
+	return nil
+}
+
+func (x *StageCARequest) GetCrossAllowed() []string {
+	if x != nil {
+		return x.CrossAllowed
 	}
 	return nil
 }
@@ -1719,6 +1728,103 @@ func (x *ForgetCAsResponse) GetPlan() *Plan {
 	return nil
 }
 
+type DropIssuersRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Options *ChangeOptions         `protobuf:"bytes,1,opt,name=options,proto3" json:"options,omitempty"`
+	// An ID or a unique prefix. Empty: the first CA.
+	CaId          string `protobuf:"bytes,2,opt,name=ca_id,json=caId,proto3" json:"ca_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropIssuersRequest) Reset() {
+	*x = DropIssuersRequest{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropIssuersRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropIssuersRequest) ProtoMessage() {}
+
+func (x *DropIssuersRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropIssuersRequest.ProtoReflect.Descriptor instead.
+func (*DropIssuersRequest) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *DropIssuersRequest) GetOptions() *ChangeOptions {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
+func (x *DropIssuersRequest) GetCaId() string {
+	if x != nil {
+		return x.CaId
+	}
+	return ""
+}
+
+type DropIssuersResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Plan          *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropIssuersResponse) Reset() {
+	*x = DropIssuersResponse{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropIssuersResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropIssuersResponse) ProtoMessage() {}
+
+func (x *DropIssuersResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropIssuersResponse.ProtoReflect.Descriptor instead.
+func (*DropIssuersResponse) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *DropIssuersResponse) GetPlan() *Plan {
+	if x != nil {
+		return x.Plan
+	}
+	return nil
+}
+
 type RequestCARequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Options *ChangeOptions         `protobuf:"bytes,1,opt,name=options,proto3" json:"options,omitempty"`
@@ -1740,7 +1846,7 @@ type RequestCARequest struct {
 
 func (x *RequestCARequest) Reset() {
 	*x = RequestCARequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[20]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1752,7 +1858,7 @@ func (x *RequestCARequest) String() string {
 func (*RequestCARequest) ProtoMessage() {}
 
 func (x *RequestCARequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[20]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1765,7 +1871,7 @@ func (x *RequestCARequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RequestCARequest.ProtoReflect.Descriptor instead.
 func (*RequestCARequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *RequestCARequest) GetOptions() *ChangeOptions {
@@ -1848,7 +1954,7 @@ type RequestCAResponse struct {
 
 func (x *RequestCAResponse) Reset() {
 	*x = RequestCAResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[21]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1860,7 +1966,7 @@ func (x *RequestCAResponse) String() string {
 func (*RequestCAResponse) ProtoMessage() {}
 
 func (x *RequestCAResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[21]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1873,7 +1979,7 @@ func (x *RequestCAResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RequestCAResponse.ProtoReflect.Descriptor instead.
 func (*RequestCAResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *RequestCAResponse) GetPlan() *Plan {
@@ -1900,7 +2006,7 @@ type ForecastRotationRequest struct {
 
 func (x *ForecastRotationRequest) Reset() {
 	*x = ForecastRotationRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[22]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1912,7 +2018,7 @@ func (x *ForecastRotationRequest) String() string {
 func (*ForecastRotationRequest) ProtoMessage() {}
 
 func (x *ForecastRotationRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[22]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1925,7 +2031,7 @@ func (x *ForecastRotationRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForecastRotationRequest.ProtoReflect.Descriptor instead.
 func (*ForecastRotationRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ForecastRotationRequest) GetReissueWithin() *durationpb.Duration {
@@ -1947,7 +2053,7 @@ type ForecastRotationResponse struct {
 
 func (x *ForecastRotationResponse) Reset() {
 	*x = ForecastRotationResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[23]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1959,7 +2065,7 @@ func (x *ForecastRotationResponse) String() string {
 func (*ForecastRotationResponse) ProtoMessage() {}
 
 func (x *ForecastRotationResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[23]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1972,7 +2078,7 @@ func (x *ForecastRotationResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForecastRotationResponse.ProtoReflect.Descriptor instead.
 func (*ForecastRotationResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ForecastRotationResponse) GetPlan() *Plan {
@@ -2001,7 +2107,7 @@ type ListNodesRequest struct {
 
 func (x *ListNodesRequest) Reset() {
 	*x = ListNodesRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[24]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2013,7 +2119,7 @@ func (x *ListNodesRequest) String() string {
 func (*ListNodesRequest) ProtoMessage() {}
 
 func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[24]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2026,7 +2132,7 @@ func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesRequest.ProtoReflect.Descriptor instead.
 func (*ListNodesRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListNodesRequest) GetTrial() bool {
@@ -2053,7 +2159,7 @@ type ListNodesResponse struct {
 
 func (x *ListNodesResponse) Reset() {
 	*x = ListNodesResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[25]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2065,7 +2171,7 @@ func (x *ListNodesResponse) String() string {
 func (*ListNodesResponse) ProtoMessage() {}
 
 func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[25]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2078,7 +2184,7 @@ func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesResponse.ProtoReflect.Descriptor instead.
 func (*ListNodesResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ListNodesResponse) GetNodes() []*KnownNode {
@@ -2106,7 +2212,7 @@ type KnownNode struct {
 
 func (x *KnownNode) Reset() {
 	*x = KnownNode{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[26]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2118,7 +2224,7 @@ func (x *KnownNode) String() string {
 func (*KnownNode) ProtoMessage() {}
 
 func (x *KnownNode) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[26]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2131,7 +2237,7 @@ func (x *KnownNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KnownNode.ProtoReflect.Descriptor instead.
 func (*KnownNode) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *KnownNode) GetName() string {
@@ -2186,7 +2292,7 @@ type DescribeNodeRequest struct {
 
 func (x *DescribeNodeRequest) Reset() {
 	*x = DescribeNodeRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[27]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2198,7 +2304,7 @@ func (x *DescribeNodeRequest) String() string {
 func (*DescribeNodeRequest) ProtoMessage() {}
 
 func (x *DescribeNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[27]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2211,7 +2317,7 @@ func (x *DescribeNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeNodeRequest.ProtoReflect.Descriptor instead.
 func (*DescribeNodeRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *DescribeNodeRequest) GetNode() string {
@@ -2253,7 +2359,7 @@ type DescribeNodeResponse struct {
 
 func (x *DescribeNodeResponse) Reset() {
 	*x = DescribeNodeResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[28]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2265,7 +2371,7 @@ func (x *DescribeNodeResponse) String() string {
 func (*DescribeNodeResponse) ProtoMessage() {}
 
 func (x *DescribeNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[28]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2278,7 +2384,7 @@ func (x *DescribeNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeNodeResponse.ProtoReflect.Descriptor instead.
 func (*DescribeNodeResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *DescribeNodeResponse) GetNode() *KnownNode {
@@ -2398,7 +2504,7 @@ type Registration struct {
 
 func (x *Registration) Reset() {
 	*x = Registration{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[29]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2410,7 +2516,7 @@ func (x *Registration) String() string {
 func (*Registration) ProtoMessage() {}
 
 func (x *Registration) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[29]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2423,7 +2529,7 @@ func (x *Registration) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Registration.ProtoReflect.Descriptor instead.
 func (*Registration) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Registration) GetCreatedAt() *timestamppb.Timestamp {
@@ -2457,7 +2563,7 @@ type AgentSighting struct {
 
 func (x *AgentSighting) Reset() {
 	*x = AgentSighting{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[30]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2469,7 +2575,7 @@ func (x *AgentSighting) String() string {
 func (*AgentSighting) ProtoMessage() {}
 
 func (x *AgentSighting) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[30]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2482,7 +2588,7 @@ func (x *AgentSighting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AgentSighting.ProtoReflect.Descriptor instead.
 func (*AgentSighting) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *AgentSighting) GetSeenAt() *timestamppb.Timestamp {
@@ -2511,7 +2617,7 @@ type Trial struct {
 
 func (x *Trial) Reset() {
 	*x = Trial{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[31]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2523,7 +2629,7 @@ func (x *Trial) String() string {
 func (*Trial) ProtoMessage() {}
 
 func (x *Trial) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[31]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2536,7 +2642,7 @@ func (x *Trial) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Trial.ProtoReflect.Descriptor instead.
 func (*Trial) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{31}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Trial) GetReason() string {
@@ -2563,7 +2669,7 @@ type ProbeKubeletsRequest struct {
 
 func (x *ProbeKubeletsRequest) Reset() {
 	*x = ProbeKubeletsRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[32]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2575,7 +2681,7 @@ func (x *ProbeKubeletsRequest) String() string {
 func (*ProbeKubeletsRequest) ProtoMessage() {}
 
 func (x *ProbeKubeletsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[32]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2588,7 +2694,7 @@ func (x *ProbeKubeletsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProbeKubeletsRequest.ProtoReflect.Descriptor instead.
 func (*ProbeKubeletsRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ProbeKubeletsRequest) GetKubelets() []*KubeletAddress {
@@ -2609,7 +2715,7 @@ type KubeletAddress struct {
 
 func (x *KubeletAddress) Reset() {
 	*x = KubeletAddress{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[33]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2621,7 +2727,7 @@ func (x *KubeletAddress) String() string {
 func (*KubeletAddress) ProtoMessage() {}
 
 func (x *KubeletAddress) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[33]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2634,7 +2740,7 @@ func (x *KubeletAddress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KubeletAddress.ProtoReflect.Descriptor instead.
 func (*KubeletAddress) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *KubeletAddress) GetNode() string {
@@ -2661,7 +2767,7 @@ type ProbeKubeletsResponse struct {
 
 func (x *ProbeKubeletsResponse) Reset() {
 	*x = ProbeKubeletsResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[34]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2673,7 +2779,7 @@ func (x *ProbeKubeletsResponse) String() string {
 func (*ProbeKubeletsResponse) ProtoMessage() {}
 
 func (x *ProbeKubeletsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[34]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2686,7 +2792,7 @@ func (x *ProbeKubeletsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProbeKubeletsResponse.ProtoReflect.Descriptor instead.
 func (*ProbeKubeletsResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{34}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ProbeKubeletsResponse) GetServed() []*Served {
@@ -2711,7 +2817,7 @@ type Served struct {
 
 func (x *Served) Reset() {
 	*x = Served{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[35]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2723,7 +2829,7 @@ func (x *Served) String() string {
 func (*Served) ProtoMessage() {}
 
 func (x *Served) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[35]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2736,7 +2842,7 @@ func (x *Served) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Served.ProtoReflect.Descriptor instead.
 func (*Served) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{35}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *Served) GetChain() [][]byte {
@@ -2771,7 +2877,7 @@ type ReleaseNodesRequest struct {
 
 func (x *ReleaseNodesRequest) Reset() {
 	*x = ReleaseNodesRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[36]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2783,7 +2889,7 @@ func (x *ReleaseNodesRequest) String() string {
 func (*ReleaseNodesRequest) ProtoMessage() {}
 
 func (x *ReleaseNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[36]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2796,7 +2902,7 @@ func (x *ReleaseNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseNodesRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseNodesRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{36}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ReleaseNodesRequest) GetOptions() *ChangeOptions {
@@ -2822,7 +2928,7 @@ type ReleaseNodesResponse struct {
 
 func (x *ReleaseNodesResponse) Reset() {
 	*x = ReleaseNodesResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[37]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2834,7 +2940,7 @@ func (x *ReleaseNodesResponse) String() string {
 func (*ReleaseNodesResponse) ProtoMessage() {}
 
 func (x *ReleaseNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[37]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2847,7 +2953,7 @@ func (x *ReleaseNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseNodesResponse.ProtoReflect.Descriptor instead.
 func (*ReleaseNodesResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{37}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ReleaseNodesResponse) GetPlan() *Plan {
@@ -2871,7 +2977,7 @@ type AllowNodesRequest struct {
 
 func (x *AllowNodesRequest) Reset() {
 	*x = AllowNodesRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[38]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2883,7 +2989,7 @@ func (x *AllowNodesRequest) String() string {
 func (*AllowNodesRequest) ProtoMessage() {}
 
 func (x *AllowNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[38]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2896,7 +3002,7 @@ func (x *AllowNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AllowNodesRequest.ProtoReflect.Descriptor instead.
 func (*AllowNodesRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{38}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *AllowNodesRequest) GetOptions() *ChangeOptions {
@@ -2936,7 +3042,7 @@ type AllowNodesResponse struct {
 
 func (x *AllowNodesResponse) Reset() {
 	*x = AllowNodesResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[39]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2948,7 +3054,7 @@ func (x *AllowNodesResponse) String() string {
 func (*AllowNodesResponse) ProtoMessage() {}
 
 func (x *AllowNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[39]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2961,7 +3067,7 @@ func (x *AllowNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AllowNodesResponse.ProtoReflect.Descriptor instead.
 func (*AllowNodesResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{39}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *AllowNodesResponse) GetPlan() *Plan {
@@ -2984,7 +3090,7 @@ type AllowRejoinRequest struct {
 
 func (x *AllowRejoinRequest) Reset() {
 	*x = AllowRejoinRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[40]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2996,7 +3102,7 @@ func (x *AllowRejoinRequest) String() string {
 func (*AllowRejoinRequest) ProtoMessage() {}
 
 func (x *AllowRejoinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[40]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3009,7 +3115,7 @@ func (x *AllowRejoinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AllowRejoinRequest.ProtoReflect.Descriptor instead.
 func (*AllowRejoinRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{40}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *AllowRejoinRequest) GetOptions() *ChangeOptions {
@@ -3042,7 +3148,7 @@ type AllowRejoinResponse struct {
 
 func (x *AllowRejoinResponse) Reset() {
 	*x = AllowRejoinResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[41]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3054,7 +3160,7 @@ func (x *AllowRejoinResponse) String() string {
 func (*AllowRejoinResponse) ProtoMessage() {}
 
 func (x *AllowRejoinResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[41]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3067,7 +3173,7 @@ func (x *AllowRejoinResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AllowRejoinResponse.ProtoReflect.Descriptor instead.
 func (*AllowRejoinResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{41}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *AllowRejoinResponse) GetPlan() *Plan {
@@ -3087,7 +3193,7 @@ type DenyNodesRequest struct {
 
 func (x *DenyNodesRequest) Reset() {
 	*x = DenyNodesRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[42]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3099,7 +3205,7 @@ func (x *DenyNodesRequest) String() string {
 func (*DenyNodesRequest) ProtoMessage() {}
 
 func (x *DenyNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[42]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3112,7 +3218,7 @@ func (x *DenyNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DenyNodesRequest.ProtoReflect.Descriptor instead.
 func (*DenyNodesRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{42}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *DenyNodesRequest) GetOptions() *ChangeOptions {
@@ -3138,7 +3244,7 @@ type DenyNodesResponse struct {
 
 func (x *DenyNodesResponse) Reset() {
 	*x = DenyNodesResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[43]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3150,7 +3256,7 @@ func (x *DenyNodesResponse) String() string {
 func (*DenyNodesResponse) ProtoMessage() {}
 
 func (x *DenyNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[43]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3163,7 +3269,7 @@ func (x *DenyNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DenyNodesResponse.ProtoReflect.Descriptor instead.
 func (*DenyNodesResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{43}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *DenyNodesResponse) GetPlan() *Plan {
@@ -3190,7 +3296,7 @@ type ReissueNodesRequest struct {
 
 func (x *ReissueNodesRequest) Reset() {
 	*x = ReissueNodesRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[44]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3202,7 +3308,7 @@ func (x *ReissueNodesRequest) String() string {
 func (*ReissueNodesRequest) ProtoMessage() {}
 
 func (x *ReissueNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[44]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3215,7 +3321,7 @@ func (x *ReissueNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReissueNodesRequest.ProtoReflect.Descriptor instead.
 func (*ReissueNodesRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{44}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *ReissueNodesRequest) GetOptions() *ChangeOptions {
@@ -3279,7 +3385,7 @@ type ReissueNodesResponse struct {
 
 func (x *ReissueNodesResponse) Reset() {
 	*x = ReissueNodesResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[45]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3291,7 +3397,7 @@ func (x *ReissueNodesResponse) String() string {
 func (*ReissueNodesResponse) ProtoMessage() {}
 
 func (x *ReissueNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[45]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3304,7 +3410,7 @@ func (x *ReissueNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReissueNodesResponse.ProtoReflect.Descriptor instead.
 func (*ReissueNodesResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{45}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *ReissueNodesResponse) GetPlan() *Plan {
@@ -3343,7 +3449,7 @@ type BackupKeysetRequest struct {
 
 func (x *BackupKeysetRequest) Reset() {
 	*x = BackupKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[46]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3355,7 +3461,7 @@ func (x *BackupKeysetRequest) String() string {
 func (*BackupKeysetRequest) ProtoMessage() {}
 
 func (x *BackupKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[46]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3368,7 +3474,7 @@ func (x *BackupKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupKeysetRequest.ProtoReflect.Descriptor instead.
 func (*BackupKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{46}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{48}
 }
 
 type BackupKeysetResponse struct {
@@ -3380,7 +3486,7 @@ type BackupKeysetResponse struct {
 
 func (x *BackupKeysetResponse) Reset() {
 	*x = BackupKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[47]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3392,7 +3498,7 @@ func (x *BackupKeysetResponse) String() string {
 func (*BackupKeysetResponse) ProtoMessage() {}
 
 func (x *BackupKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[47]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3405,7 +3511,7 @@ func (x *BackupKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupKeysetResponse.ProtoReflect.Descriptor instead.
 func (*BackupKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{47}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *BackupKeysetResponse) GetKeyset() []byte {
@@ -3425,7 +3531,7 @@ type RestoreKeysetRequest struct {
 
 func (x *RestoreKeysetRequest) Reset() {
 	*x = RestoreKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[48]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3437,7 +3543,7 @@ func (x *RestoreKeysetRequest) String() string {
 func (*RestoreKeysetRequest) ProtoMessage() {}
 
 func (x *RestoreKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[48]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3450,7 +3556,7 @@ func (x *RestoreKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreKeysetRequest.ProtoReflect.Descriptor instead.
 func (*RestoreKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{48}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *RestoreKeysetRequest) GetOptions() *ChangeOptions {
@@ -3476,7 +3582,7 @@ type RestoreKeysetResponse struct {
 
 func (x *RestoreKeysetResponse) Reset() {
 	*x = RestoreKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[49]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3488,7 +3594,7 @@ func (x *RestoreKeysetResponse) String() string {
 func (*RestoreKeysetResponse) ProtoMessage() {}
 
 func (x *RestoreKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[49]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3501,7 +3607,7 @@ func (x *RestoreKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreKeysetResponse.ProtoReflect.Descriptor instead.
 func (*RestoreKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{49}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *RestoreKeysetResponse) GetPlan() *Plan {
@@ -3523,7 +3629,7 @@ type UploadKeysetRequest struct {
 
 func (x *UploadKeysetRequest) Reset() {
 	*x = UploadKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[50]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3535,7 +3641,7 @@ func (x *UploadKeysetRequest) String() string {
 func (*UploadKeysetRequest) ProtoMessage() {}
 
 func (x *UploadKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[50]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3548,7 +3654,7 @@ func (x *UploadKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadKeysetRequest.ProtoReflect.Descriptor instead.
 func (*UploadKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{50}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *UploadKeysetRequest) GetOptions() *ChangeOptions {
@@ -3574,7 +3680,7 @@ type UploadKeysetResponse struct {
 
 func (x *UploadKeysetResponse) Reset() {
 	*x = UploadKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[51]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3586,7 +3692,7 @@ func (x *UploadKeysetResponse) String() string {
 func (*UploadKeysetResponse) ProtoMessage() {}
 
 func (x *UploadKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[51]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3599,7 +3705,7 @@ func (x *UploadKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadKeysetResponse.ProtoReflect.Descriptor instead.
 func (*UploadKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{51}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *UploadKeysetResponse) GetPlan() *Plan {
@@ -3618,7 +3724,7 @@ type MigrateKeysetRequest struct {
 
 func (x *MigrateKeysetRequest) Reset() {
 	*x = MigrateKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[52]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3630,7 +3736,7 @@ func (x *MigrateKeysetRequest) String() string {
 func (*MigrateKeysetRequest) ProtoMessage() {}
 
 func (x *MigrateKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[52]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3643,7 +3749,7 @@ func (x *MigrateKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateKeysetRequest.ProtoReflect.Descriptor instead.
 func (*MigrateKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{52}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *MigrateKeysetRequest) GetOptions() *ChangeOptions {
@@ -3662,7 +3768,7 @@ type MigrateKeysetResponse struct {
 
 func (x *MigrateKeysetResponse) Reset() {
 	*x = MigrateKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[53]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3674,7 +3780,7 @@ func (x *MigrateKeysetResponse) String() string {
 func (*MigrateKeysetResponse) ProtoMessage() {}
 
 func (x *MigrateKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[53]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3687,7 +3793,7 @@ func (x *MigrateKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateKeysetResponse.ProtoReflect.Descriptor instead.
 func (*MigrateKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{53}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *MigrateKeysetResponse) GetPlan() *Plan {
@@ -3783,13 +3889,14 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x10restart_kubelets\x18\x05 \x01(\bR\x0frestartKubelets\x12\x12\n" +
 	"\x04done\x18\x06 \x01(\rR\x04done\x12\x16\n" +
 	"\x06failed\x18\a \x03(\tR\x06failed\x12\x16\n" +
-	"\x06halted\x18\b \x01(\tR\x06halted\"\x97\x02\n" +
+	"\x06halted\x18\b \x01(\tR\x06halted\"\xbc\x02\n" +
 	"\x0eStageCARequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x123\n" +
 	"\bgenerate\x18\x02 \x01(\x0e2\x15.kubeletca.v1.KeyTypeH\x00R\bgenerate\x126\n" +
 	"\bimported\x18\x03 \x01(\v2\x18.kubeletca.v1.ImportedCAH\x00R\bimported\x12 \n" +
 	"\vkms_key_arn\x18\x04 \x01(\tH\x00R\tkmsKeyArn\x125\n" +
-	"\blifetime\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\blifetimeB\b\n" +
+	"\blifetime\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\blifetime\x12#\n" +
+	"\rcross_allowed\x18\x06 \x03(\tR\fcrossAllowedB\b\n" +
 	"\x06source\"\x90\x01\n" +
 	"\n" +
 	"ImportedCA\x12\"\n" +
@@ -3823,6 +3930,11 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x0fverifiers_ready\x18\x04 \x01(\bR\x0everifiersReady\x12!\n" +
 	"\fagents_ready\x18\x05 \x01(\bR\vagentsReady\";\n" +
 	"\x11ForgetCAsResponse\x12&\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"`\n" +
+	"\x12DropIssuersRequest\x125\n" +
+	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x13\n" +
+	"\x05ca_id\x18\x02 \x01(\tR\x04caId\"=\n" +
+	"\x13DropIssuersResponse\x12&\n" +
 	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\x89\x02\n" +
 	"\x10RequestCARequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x123\n" +
@@ -3966,13 +4078,14 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x14KEY_TYPE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rKEY_TYPE_P256\x10\x01\x12\x14\n" +
 	"\x10KEY_TYPE_RSA2048\x10\x02\x12\x14\n" +
-	"\x10KEY_TYPE_RSA4096\x10\x032\xbe\x0e\n" +
+	"\x10KEY_TYPE_RSA4096\x10\x032\x92\x0f\n" +
 	"\fAdminService\x12L\n" +
 	"\tGetStatus\x12\x1e.kubeletca.v1.GetStatusRequest\x1a\x1f.kubeletca.v1.GetStatusResponse\x12F\n" +
 	"\aStageCA\x12\x1c.kubeletca.v1.StageCARequest\x1a\x1d.kubeletca.v1.StageCAResponse\x12L\n" +
 	"\tPromoteCA\x12\x1e.kubeletca.v1.PromoteCARequest\x1a\x1f.kubeletca.v1.PromoteCAResponse\x12I\n" +
 	"\bRetireCA\x12\x1d.kubeletca.v1.RetireCARequest\x1a\x1e.kubeletca.v1.RetireCAResponse\x12L\n" +
-	"\tForgetCAs\x12\x1e.kubeletca.v1.ForgetCAsRequest\x1a\x1f.kubeletca.v1.ForgetCAsResponse\x12L\n" +
+	"\tForgetCAs\x12\x1e.kubeletca.v1.ForgetCAsRequest\x1a\x1f.kubeletca.v1.ForgetCAsResponse\x12R\n" +
+	"\vDropIssuers\x12 .kubeletca.v1.DropIssuersRequest\x1a!.kubeletca.v1.DropIssuersResponse\x12L\n" +
 	"\tRequestCA\x12\x1e.kubeletca.v1.RequestCARequest\x1a\x1f.kubeletca.v1.RequestCAResponse\x12a\n" +
 	"\x10ForecastRotation\x12%.kubeletca.v1.ForecastRotationRequest\x1a&.kubeletca.v1.ForecastRotationResponse\x12L\n" +
 	"\tListNodes\x12\x1e.kubeletca.v1.ListNodesRequest\x1a\x1f.kubeletca.v1.ListNodesResponse\x12U\n" +
@@ -4005,7 +4118,7 @@ func file_kubeletca_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_kubeletca_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_kubeletca_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 54)
+var file_kubeletca_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 56)
 var file_kubeletca_v1_admin_proto_goTypes = []any{
 	(BlockerKind)(0),                 // 0: kubeletca.v1.BlockerKind
 	(CAState)(0),                     // 1: kubeletca.v1.CAState
@@ -4030,75 +4143,77 @@ var file_kubeletca_v1_admin_proto_goTypes = []any{
 	(*RetireCAResponse)(nil),         // 20: kubeletca.v1.RetireCAResponse
 	(*ForgetCAsRequest)(nil),         // 21: kubeletca.v1.ForgetCAsRequest
 	(*ForgetCAsResponse)(nil),        // 22: kubeletca.v1.ForgetCAsResponse
-	(*RequestCARequest)(nil),         // 23: kubeletca.v1.RequestCARequest
-	(*RequestCAResponse)(nil),        // 24: kubeletca.v1.RequestCAResponse
-	(*ForecastRotationRequest)(nil),  // 25: kubeletca.v1.ForecastRotationRequest
-	(*ForecastRotationResponse)(nil), // 26: kubeletca.v1.ForecastRotationResponse
-	(*ListNodesRequest)(nil),         // 27: kubeletca.v1.ListNodesRequest
-	(*ListNodesResponse)(nil),        // 28: kubeletca.v1.ListNodesResponse
-	(*KnownNode)(nil),                // 29: kubeletca.v1.KnownNode
-	(*DescribeNodeRequest)(nil),      // 30: kubeletca.v1.DescribeNodeRequest
-	(*DescribeNodeResponse)(nil),     // 31: kubeletca.v1.DescribeNodeResponse
-	(*Registration)(nil),             // 32: kubeletca.v1.Registration
-	(*AgentSighting)(nil),            // 33: kubeletca.v1.AgentSighting
-	(*Trial)(nil),                    // 34: kubeletca.v1.Trial
-	(*ProbeKubeletsRequest)(nil),     // 35: kubeletca.v1.ProbeKubeletsRequest
-	(*KubeletAddress)(nil),           // 36: kubeletca.v1.KubeletAddress
-	(*ProbeKubeletsResponse)(nil),    // 37: kubeletca.v1.ProbeKubeletsResponse
-	(*Served)(nil),                   // 38: kubeletca.v1.Served
-	(*ReleaseNodesRequest)(nil),      // 39: kubeletca.v1.ReleaseNodesRequest
-	(*ReleaseNodesResponse)(nil),     // 40: kubeletca.v1.ReleaseNodesResponse
-	(*AllowNodesRequest)(nil),        // 41: kubeletca.v1.AllowNodesRequest
-	(*AllowNodesResponse)(nil),       // 42: kubeletca.v1.AllowNodesResponse
-	(*AllowRejoinRequest)(nil),       // 43: kubeletca.v1.AllowRejoinRequest
-	(*AllowRejoinResponse)(nil),      // 44: kubeletca.v1.AllowRejoinResponse
-	(*DenyNodesRequest)(nil),         // 45: kubeletca.v1.DenyNodesRequest
-	(*DenyNodesResponse)(nil),        // 46: kubeletca.v1.DenyNodesResponse
-	(*ReissueNodesRequest)(nil),      // 47: kubeletca.v1.ReissueNodesRequest
-	(*ReissueNodesResponse)(nil),     // 48: kubeletca.v1.ReissueNodesResponse
-	(*BackupKeysetRequest)(nil),      // 49: kubeletca.v1.BackupKeysetRequest
-	(*BackupKeysetResponse)(nil),     // 50: kubeletca.v1.BackupKeysetResponse
-	(*RestoreKeysetRequest)(nil),     // 51: kubeletca.v1.RestoreKeysetRequest
-	(*RestoreKeysetResponse)(nil),    // 52: kubeletca.v1.RestoreKeysetResponse
-	(*UploadKeysetRequest)(nil),      // 53: kubeletca.v1.UploadKeysetRequest
-	(*UploadKeysetResponse)(nil),     // 54: kubeletca.v1.UploadKeysetResponse
-	(*MigrateKeysetRequest)(nil),     // 55: kubeletca.v1.MigrateKeysetRequest
-	(*MigrateKeysetResponse)(nil),    // 56: kubeletca.v1.MigrateKeysetResponse
-	(*timestamppb.Timestamp)(nil),    // 57: google.protobuf.Timestamp
-	(*TrustBundle)(nil),              // 58: kubeletca.v1.TrustBundle
-	(*durationpb.Duration)(nil),      // 59: google.protobuf.Duration
-	(AgentMode)(0),                   // 60: kubeletca.v1.AgentMode
-	(*ListAuditLogsRequest)(nil),     // 61: kubeletca.v1.ListAuditLogsRequest
-	(*ReadAuditRequest)(nil),         // 62: kubeletca.v1.ReadAuditRequest
-	(*VerifyAuditRequest)(nil),       // 63: kubeletca.v1.VerifyAuditRequest
-	(*ListAuditLogsResponse)(nil),    // 64: kubeletca.v1.ListAuditLogsResponse
-	(*ReadAuditResponse)(nil),        // 65: kubeletca.v1.ReadAuditResponse
-	(*VerifyAuditResponse)(nil),      // 66: kubeletca.v1.VerifyAuditResponse
+	(*DropIssuersRequest)(nil),       // 23: kubeletca.v1.DropIssuersRequest
+	(*DropIssuersResponse)(nil),      // 24: kubeletca.v1.DropIssuersResponse
+	(*RequestCARequest)(nil),         // 25: kubeletca.v1.RequestCARequest
+	(*RequestCAResponse)(nil),        // 26: kubeletca.v1.RequestCAResponse
+	(*ForecastRotationRequest)(nil),  // 27: kubeletca.v1.ForecastRotationRequest
+	(*ForecastRotationResponse)(nil), // 28: kubeletca.v1.ForecastRotationResponse
+	(*ListNodesRequest)(nil),         // 29: kubeletca.v1.ListNodesRequest
+	(*ListNodesResponse)(nil),        // 30: kubeletca.v1.ListNodesResponse
+	(*KnownNode)(nil),                // 31: kubeletca.v1.KnownNode
+	(*DescribeNodeRequest)(nil),      // 32: kubeletca.v1.DescribeNodeRequest
+	(*DescribeNodeResponse)(nil),     // 33: kubeletca.v1.DescribeNodeResponse
+	(*Registration)(nil),             // 34: kubeletca.v1.Registration
+	(*AgentSighting)(nil),            // 35: kubeletca.v1.AgentSighting
+	(*Trial)(nil),                    // 36: kubeletca.v1.Trial
+	(*ProbeKubeletsRequest)(nil),     // 37: kubeletca.v1.ProbeKubeletsRequest
+	(*KubeletAddress)(nil),           // 38: kubeletca.v1.KubeletAddress
+	(*ProbeKubeletsResponse)(nil),    // 39: kubeletca.v1.ProbeKubeletsResponse
+	(*Served)(nil),                   // 40: kubeletca.v1.Served
+	(*ReleaseNodesRequest)(nil),      // 41: kubeletca.v1.ReleaseNodesRequest
+	(*ReleaseNodesResponse)(nil),     // 42: kubeletca.v1.ReleaseNodesResponse
+	(*AllowNodesRequest)(nil),        // 43: kubeletca.v1.AllowNodesRequest
+	(*AllowNodesResponse)(nil),       // 44: kubeletca.v1.AllowNodesResponse
+	(*AllowRejoinRequest)(nil),       // 45: kubeletca.v1.AllowRejoinRequest
+	(*AllowRejoinResponse)(nil),      // 46: kubeletca.v1.AllowRejoinResponse
+	(*DenyNodesRequest)(nil),         // 47: kubeletca.v1.DenyNodesRequest
+	(*DenyNodesResponse)(nil),        // 48: kubeletca.v1.DenyNodesResponse
+	(*ReissueNodesRequest)(nil),      // 49: kubeletca.v1.ReissueNodesRequest
+	(*ReissueNodesResponse)(nil),     // 50: kubeletca.v1.ReissueNodesResponse
+	(*BackupKeysetRequest)(nil),      // 51: kubeletca.v1.BackupKeysetRequest
+	(*BackupKeysetResponse)(nil),     // 52: kubeletca.v1.BackupKeysetResponse
+	(*RestoreKeysetRequest)(nil),     // 53: kubeletca.v1.RestoreKeysetRequest
+	(*RestoreKeysetResponse)(nil),    // 54: kubeletca.v1.RestoreKeysetResponse
+	(*UploadKeysetRequest)(nil),      // 55: kubeletca.v1.UploadKeysetRequest
+	(*UploadKeysetResponse)(nil),     // 56: kubeletca.v1.UploadKeysetResponse
+	(*MigrateKeysetRequest)(nil),     // 57: kubeletca.v1.MigrateKeysetRequest
+	(*MigrateKeysetResponse)(nil),    // 58: kubeletca.v1.MigrateKeysetResponse
+	(*timestamppb.Timestamp)(nil),    // 59: google.protobuf.Timestamp
+	(*TrustBundle)(nil),              // 60: kubeletca.v1.TrustBundle
+	(*durationpb.Duration)(nil),      // 61: google.protobuf.Duration
+	(AgentMode)(0),                   // 62: kubeletca.v1.AgentMode
+	(*ListAuditLogsRequest)(nil),     // 63: kubeletca.v1.ListAuditLogsRequest
+	(*ReadAuditRequest)(nil),         // 64: kubeletca.v1.ReadAuditRequest
+	(*VerifyAuditRequest)(nil),       // 65: kubeletca.v1.VerifyAuditRequest
+	(*ListAuditLogsResponse)(nil),    // 66: kubeletca.v1.ListAuditLogsResponse
+	(*ReadAuditResponse)(nil),        // 67: kubeletca.v1.ReadAuditResponse
+	(*VerifyAuditResponse)(nil),      // 68: kubeletca.v1.VerifyAuditResponse
 }
 var file_kubeletca_v1_admin_proto_depIdxs = []int32{
 	5,  // 0: kubeletca.v1.Plan.blockers:type_name -> kubeletca.v1.Blocker
 	6,  // 1: kubeletca.v1.Plan.kubelets:type_name -> kubeletca.v1.KubeletCount
 	0,  // 2: kubeletca.v1.Blocker.kind:type_name -> kubeletca.v1.BlockerKind
-	57, // 3: kubeletca.v1.Blocker.clears_by:type_name -> google.protobuf.Timestamp
+	59, // 3: kubeletca.v1.Blocker.clears_by:type_name -> google.protobuf.Timestamp
 	10, // 4: kubeletca.v1.GetStatusResponse.cas:type_name -> kubeletca.v1.CA
-	58, // 5: kubeletca.v1.GetStatusResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
+	60, // 5: kubeletca.v1.GetStatusResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
 	11, // 6: kubeletca.v1.GetStatusResponse.replicas:type_name -> kubeletca.v1.Replica
 	12, // 7: kubeletca.v1.GetStatusResponse.allowed:type_name -> kubeletca.v1.NodeOrder
 	12, // 8: kubeletca.v1.GetStatusResponse.denied:type_name -> kubeletca.v1.NodeOrder
 	13, // 9: kubeletca.v1.GetStatusResponse.reissue:type_name -> kubeletca.v1.ReissueStatus
 	9,  // 10: kubeletca.v1.GetStatusResponse.pending_request:type_name -> kubeletca.v1.PendingRequest
-	57, // 11: kubeletca.v1.PendingRequest.created_at:type_name -> google.protobuf.Timestamp
+	59, // 11: kubeletca.v1.PendingRequest.created_at:type_name -> google.protobuf.Timestamp
 	1,  // 12: kubeletca.v1.CA.state:type_name -> kubeletca.v1.CAState
-	57, // 13: kubeletca.v1.CA.state_changed_at:type_name -> google.protobuf.Timestamp
-	57, // 14: kubeletca.v1.CA.not_after:type_name -> google.protobuf.Timestamp
-	57, // 15: kubeletca.v1.CA.trusted_since:type_name -> google.protobuf.Timestamp
-	57, // 16: kubeletca.v1.NodeOrder.until:type_name -> google.protobuf.Timestamp
-	57, // 17: kubeletca.v1.ReissueStatus.started_at:type_name -> google.protobuf.Timestamp
-	59, // 18: kubeletca.v1.ReissueStatus.within:type_name -> google.protobuf.Duration
+	59, // 13: kubeletca.v1.CA.state_changed_at:type_name -> google.protobuf.Timestamp
+	59, // 14: kubeletca.v1.CA.not_after:type_name -> google.protobuf.Timestamp
+	59, // 15: kubeletca.v1.CA.trusted_since:type_name -> google.protobuf.Timestamp
+	59, // 16: kubeletca.v1.NodeOrder.until:type_name -> google.protobuf.Timestamp
+	59, // 17: kubeletca.v1.ReissueStatus.started_at:type_name -> google.protobuf.Timestamp
+	61, // 18: kubeletca.v1.ReissueStatus.within:type_name -> google.protobuf.Duration
 	3,  // 19: kubeletca.v1.StageCARequest.options:type_name -> kubeletca.v1.ChangeOptions
 	2,  // 20: kubeletca.v1.StageCARequest.generate:type_name -> kubeletca.v1.KeyType
 	15, // 21: kubeletca.v1.StageCARequest.imported:type_name -> kubeletca.v1.ImportedCA
-	59, // 22: kubeletca.v1.StageCARequest.lifetime:type_name -> google.protobuf.Duration
+	61, // 22: kubeletca.v1.StageCARequest.lifetime:type_name -> google.protobuf.Duration
 	4,  // 23: kubeletca.v1.StageCAResponse.plan:type_name -> kubeletca.v1.Plan
 	3,  // 24: kubeletca.v1.PromoteCARequest.options:type_name -> kubeletca.v1.ChangeOptions
 	4,  // 25: kubeletca.v1.PromoteCAResponse.plan:type_name -> kubeletca.v1.Plan
@@ -4106,97 +4221,101 @@ var file_kubeletca_v1_admin_proto_depIdxs = []int32{
 	4,  // 27: kubeletca.v1.RetireCAResponse.plan:type_name -> kubeletca.v1.Plan
 	3,  // 28: kubeletca.v1.ForgetCAsRequest.options:type_name -> kubeletca.v1.ChangeOptions
 	4,  // 29: kubeletca.v1.ForgetCAsResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 30: kubeletca.v1.RequestCARequest.options:type_name -> kubeletca.v1.ChangeOptions
-	2,  // 31: kubeletca.v1.RequestCARequest.generate:type_name -> kubeletca.v1.KeyType
-	4,  // 32: kubeletca.v1.RequestCAResponse.plan:type_name -> kubeletca.v1.Plan
-	59, // 33: kubeletca.v1.ForecastRotationRequest.reissue_within:type_name -> google.protobuf.Duration
-	4,  // 34: kubeletca.v1.ForecastRotationResponse.plan:type_name -> kubeletca.v1.Plan
-	57, // 35: kubeletca.v1.ForecastRotationResponse.ends_by:type_name -> google.protobuf.Timestamp
-	29, // 36: kubeletca.v1.ListNodesResponse.nodes:type_name -> kubeletca.v1.KnownNode
-	34, // 37: kubeletca.v1.KnownNode.trial:type_name -> kubeletca.v1.Trial
-	29, // 38: kubeletca.v1.DescribeNodeResponse.node:type_name -> kubeletca.v1.KnownNode
-	32, // 39: kubeletca.v1.DescribeNodeResponse.registration:type_name -> kubeletca.v1.Registration
-	38, // 40: kubeletca.v1.DescribeNodeResponse.served:type_name -> kubeletca.v1.Served
-	58, // 41: kubeletca.v1.DescribeNodeResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
-	33, // 42: kubeletca.v1.DescribeNodeResponse.agent:type_name -> kubeletca.v1.AgentSighting
-	12, // 43: kubeletca.v1.DescribeNodeResponse.allowed:type_name -> kubeletca.v1.NodeOrder
-	12, // 44: kubeletca.v1.DescribeNodeResponse.denied:type_name -> kubeletca.v1.NodeOrder
-	57, // 45: kubeletca.v1.DescribeNodeResponse.reissue_at:type_name -> google.protobuf.Timestamp
-	57, // 46: kubeletca.v1.DescribeNodeResponse.joined_at:type_name -> google.protobuf.Timestamp
-	57, // 47: kubeletca.v1.DescribeNodeResponse.rejoin_until:type_name -> google.protobuf.Timestamp
-	57, // 48: kubeletca.v1.Registration.created_at:type_name -> google.protobuf.Timestamp
-	57, // 49: kubeletca.v1.AgentSighting.seen_at:type_name -> google.protobuf.Timestamp
-	60, // 50: kubeletca.v1.AgentSighting.mode:type_name -> kubeletca.v1.AgentMode
-	36, // 51: kubeletca.v1.ProbeKubeletsRequest.kubelets:type_name -> kubeletca.v1.KubeletAddress
-	38, // 52: kubeletca.v1.ProbeKubeletsResponse.served:type_name -> kubeletca.v1.Served
-	3,  // 53: kubeletca.v1.ReleaseNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 54: kubeletca.v1.ReleaseNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 55: kubeletca.v1.AllowNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	59, // 56: kubeletca.v1.AllowNodesRequest.duration:type_name -> google.protobuf.Duration
-	4,  // 57: kubeletca.v1.AllowNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 58: kubeletca.v1.AllowRejoinRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	59, // 59: kubeletca.v1.AllowRejoinRequest.duration:type_name -> google.protobuf.Duration
-	4,  // 60: kubeletca.v1.AllowRejoinResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 61: kubeletca.v1.DenyNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 62: kubeletca.v1.DenyNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 63: kubeletca.v1.ReissueNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	59, // 64: kubeletca.v1.ReissueNodesRequest.within:type_name -> google.protobuf.Duration
-	4,  // 65: kubeletca.v1.ReissueNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 66: kubeletca.v1.RestoreKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 67: kubeletca.v1.RestoreKeysetResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 68: kubeletca.v1.UploadKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 69: kubeletca.v1.UploadKeysetResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 70: kubeletca.v1.MigrateKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 71: kubeletca.v1.MigrateKeysetResponse.plan:type_name -> kubeletca.v1.Plan
-	7,  // 72: kubeletca.v1.AdminService.GetStatus:input_type -> kubeletca.v1.GetStatusRequest
-	14, // 73: kubeletca.v1.AdminService.StageCA:input_type -> kubeletca.v1.StageCARequest
-	17, // 74: kubeletca.v1.AdminService.PromoteCA:input_type -> kubeletca.v1.PromoteCARequest
-	19, // 75: kubeletca.v1.AdminService.RetireCA:input_type -> kubeletca.v1.RetireCARequest
-	21, // 76: kubeletca.v1.AdminService.ForgetCAs:input_type -> kubeletca.v1.ForgetCAsRequest
-	23, // 77: kubeletca.v1.AdminService.RequestCA:input_type -> kubeletca.v1.RequestCARequest
-	25, // 78: kubeletca.v1.AdminService.ForecastRotation:input_type -> kubeletca.v1.ForecastRotationRequest
-	27, // 79: kubeletca.v1.AdminService.ListNodes:input_type -> kubeletca.v1.ListNodesRequest
-	30, // 80: kubeletca.v1.AdminService.DescribeNode:input_type -> kubeletca.v1.DescribeNodeRequest
-	61, // 81: kubeletca.v1.AdminService.ListAuditLogs:input_type -> kubeletca.v1.ListAuditLogsRequest
-	62, // 82: kubeletca.v1.AdminService.ReadAudit:input_type -> kubeletca.v1.ReadAuditRequest
-	63, // 83: kubeletca.v1.AdminService.VerifyAudit:input_type -> kubeletca.v1.VerifyAuditRequest
-	35, // 84: kubeletca.v1.AdminService.ProbeKubelets:input_type -> kubeletca.v1.ProbeKubeletsRequest
-	39, // 85: kubeletca.v1.AdminService.ReleaseNodes:input_type -> kubeletca.v1.ReleaseNodesRequest
-	41, // 86: kubeletca.v1.AdminService.AllowNodes:input_type -> kubeletca.v1.AllowNodesRequest
-	43, // 87: kubeletca.v1.AdminService.AllowRejoin:input_type -> kubeletca.v1.AllowRejoinRequest
-	45, // 88: kubeletca.v1.AdminService.DenyNodes:input_type -> kubeletca.v1.DenyNodesRequest
-	47, // 89: kubeletca.v1.AdminService.ReissueNodes:input_type -> kubeletca.v1.ReissueNodesRequest
-	49, // 90: kubeletca.v1.AdminService.BackupKeyset:input_type -> kubeletca.v1.BackupKeysetRequest
-	51, // 91: kubeletca.v1.AdminService.RestoreKeyset:input_type -> kubeletca.v1.RestoreKeysetRequest
-	53, // 92: kubeletca.v1.AdminService.UploadKeyset:input_type -> kubeletca.v1.UploadKeysetRequest
-	55, // 93: kubeletca.v1.AdminService.MigrateKeyset:input_type -> kubeletca.v1.MigrateKeysetRequest
-	8,  // 94: kubeletca.v1.AdminService.GetStatus:output_type -> kubeletca.v1.GetStatusResponse
-	16, // 95: kubeletca.v1.AdminService.StageCA:output_type -> kubeletca.v1.StageCAResponse
-	18, // 96: kubeletca.v1.AdminService.PromoteCA:output_type -> kubeletca.v1.PromoteCAResponse
-	20, // 97: kubeletca.v1.AdminService.RetireCA:output_type -> kubeletca.v1.RetireCAResponse
-	22, // 98: kubeletca.v1.AdminService.ForgetCAs:output_type -> kubeletca.v1.ForgetCAsResponse
-	24, // 99: kubeletca.v1.AdminService.RequestCA:output_type -> kubeletca.v1.RequestCAResponse
-	26, // 100: kubeletca.v1.AdminService.ForecastRotation:output_type -> kubeletca.v1.ForecastRotationResponse
-	28, // 101: kubeletca.v1.AdminService.ListNodes:output_type -> kubeletca.v1.ListNodesResponse
-	31, // 102: kubeletca.v1.AdminService.DescribeNode:output_type -> kubeletca.v1.DescribeNodeResponse
-	64, // 103: kubeletca.v1.AdminService.ListAuditLogs:output_type -> kubeletca.v1.ListAuditLogsResponse
-	65, // 104: kubeletca.v1.AdminService.ReadAudit:output_type -> kubeletca.v1.ReadAuditResponse
-	66, // 105: kubeletca.v1.AdminService.VerifyAudit:output_type -> kubeletca.v1.VerifyAuditResponse
-	37, // 106: kubeletca.v1.AdminService.ProbeKubelets:output_type -> kubeletca.v1.ProbeKubeletsResponse
-	40, // 107: kubeletca.v1.AdminService.ReleaseNodes:output_type -> kubeletca.v1.ReleaseNodesResponse
-	42, // 108: kubeletca.v1.AdminService.AllowNodes:output_type -> kubeletca.v1.AllowNodesResponse
-	44, // 109: kubeletca.v1.AdminService.AllowRejoin:output_type -> kubeletca.v1.AllowRejoinResponse
-	46, // 110: kubeletca.v1.AdminService.DenyNodes:output_type -> kubeletca.v1.DenyNodesResponse
-	48, // 111: kubeletca.v1.AdminService.ReissueNodes:output_type -> kubeletca.v1.ReissueNodesResponse
-	50, // 112: kubeletca.v1.AdminService.BackupKeyset:output_type -> kubeletca.v1.BackupKeysetResponse
-	52, // 113: kubeletca.v1.AdminService.RestoreKeyset:output_type -> kubeletca.v1.RestoreKeysetResponse
-	54, // 114: kubeletca.v1.AdminService.UploadKeyset:output_type -> kubeletca.v1.UploadKeysetResponse
-	56, // 115: kubeletca.v1.AdminService.MigrateKeyset:output_type -> kubeletca.v1.MigrateKeysetResponse
-	94, // [94:116] is the sub-list for method output_type
-	72, // [72:94] is the sub-list for method input_type
-	72, // [72:72] is the sub-list for extension type_name
-	72, // [72:72] is the sub-list for extension extendee
-	0,  // [0:72] is the sub-list for field type_name
+	3,  // 30: kubeletca.v1.DropIssuersRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 31: kubeletca.v1.DropIssuersResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 32: kubeletca.v1.RequestCARequest.options:type_name -> kubeletca.v1.ChangeOptions
+	2,  // 33: kubeletca.v1.RequestCARequest.generate:type_name -> kubeletca.v1.KeyType
+	4,  // 34: kubeletca.v1.RequestCAResponse.plan:type_name -> kubeletca.v1.Plan
+	61, // 35: kubeletca.v1.ForecastRotationRequest.reissue_within:type_name -> google.protobuf.Duration
+	4,  // 36: kubeletca.v1.ForecastRotationResponse.plan:type_name -> kubeletca.v1.Plan
+	59, // 37: kubeletca.v1.ForecastRotationResponse.ends_by:type_name -> google.protobuf.Timestamp
+	31, // 38: kubeletca.v1.ListNodesResponse.nodes:type_name -> kubeletca.v1.KnownNode
+	36, // 39: kubeletca.v1.KnownNode.trial:type_name -> kubeletca.v1.Trial
+	31, // 40: kubeletca.v1.DescribeNodeResponse.node:type_name -> kubeletca.v1.KnownNode
+	34, // 41: kubeletca.v1.DescribeNodeResponse.registration:type_name -> kubeletca.v1.Registration
+	40, // 42: kubeletca.v1.DescribeNodeResponse.served:type_name -> kubeletca.v1.Served
+	60, // 43: kubeletca.v1.DescribeNodeResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
+	35, // 44: kubeletca.v1.DescribeNodeResponse.agent:type_name -> kubeletca.v1.AgentSighting
+	12, // 45: kubeletca.v1.DescribeNodeResponse.allowed:type_name -> kubeletca.v1.NodeOrder
+	12, // 46: kubeletca.v1.DescribeNodeResponse.denied:type_name -> kubeletca.v1.NodeOrder
+	59, // 47: kubeletca.v1.DescribeNodeResponse.reissue_at:type_name -> google.protobuf.Timestamp
+	59, // 48: kubeletca.v1.DescribeNodeResponse.joined_at:type_name -> google.protobuf.Timestamp
+	59, // 49: kubeletca.v1.DescribeNodeResponse.rejoin_until:type_name -> google.protobuf.Timestamp
+	59, // 50: kubeletca.v1.Registration.created_at:type_name -> google.protobuf.Timestamp
+	59, // 51: kubeletca.v1.AgentSighting.seen_at:type_name -> google.protobuf.Timestamp
+	62, // 52: kubeletca.v1.AgentSighting.mode:type_name -> kubeletca.v1.AgentMode
+	38, // 53: kubeletca.v1.ProbeKubeletsRequest.kubelets:type_name -> kubeletca.v1.KubeletAddress
+	40, // 54: kubeletca.v1.ProbeKubeletsResponse.served:type_name -> kubeletca.v1.Served
+	3,  // 55: kubeletca.v1.ReleaseNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 56: kubeletca.v1.ReleaseNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 57: kubeletca.v1.AllowNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	61, // 58: kubeletca.v1.AllowNodesRequest.duration:type_name -> google.protobuf.Duration
+	4,  // 59: kubeletca.v1.AllowNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 60: kubeletca.v1.AllowRejoinRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	61, // 61: kubeletca.v1.AllowRejoinRequest.duration:type_name -> google.protobuf.Duration
+	4,  // 62: kubeletca.v1.AllowRejoinResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 63: kubeletca.v1.DenyNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 64: kubeletca.v1.DenyNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 65: kubeletca.v1.ReissueNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	61, // 66: kubeletca.v1.ReissueNodesRequest.within:type_name -> google.protobuf.Duration
+	4,  // 67: kubeletca.v1.ReissueNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 68: kubeletca.v1.RestoreKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 69: kubeletca.v1.RestoreKeysetResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 70: kubeletca.v1.UploadKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 71: kubeletca.v1.UploadKeysetResponse.plan:type_name -> kubeletca.v1.Plan
+	3,  // 72: kubeletca.v1.MigrateKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,  // 73: kubeletca.v1.MigrateKeysetResponse.plan:type_name -> kubeletca.v1.Plan
+	7,  // 74: kubeletca.v1.AdminService.GetStatus:input_type -> kubeletca.v1.GetStatusRequest
+	14, // 75: kubeletca.v1.AdminService.StageCA:input_type -> kubeletca.v1.StageCARequest
+	17, // 76: kubeletca.v1.AdminService.PromoteCA:input_type -> kubeletca.v1.PromoteCARequest
+	19, // 77: kubeletca.v1.AdminService.RetireCA:input_type -> kubeletca.v1.RetireCARequest
+	21, // 78: kubeletca.v1.AdminService.ForgetCAs:input_type -> kubeletca.v1.ForgetCAsRequest
+	23, // 79: kubeletca.v1.AdminService.DropIssuers:input_type -> kubeletca.v1.DropIssuersRequest
+	25, // 80: kubeletca.v1.AdminService.RequestCA:input_type -> kubeletca.v1.RequestCARequest
+	27, // 81: kubeletca.v1.AdminService.ForecastRotation:input_type -> kubeletca.v1.ForecastRotationRequest
+	29, // 82: kubeletca.v1.AdminService.ListNodes:input_type -> kubeletca.v1.ListNodesRequest
+	32, // 83: kubeletca.v1.AdminService.DescribeNode:input_type -> kubeletca.v1.DescribeNodeRequest
+	63, // 84: kubeletca.v1.AdminService.ListAuditLogs:input_type -> kubeletca.v1.ListAuditLogsRequest
+	64, // 85: kubeletca.v1.AdminService.ReadAudit:input_type -> kubeletca.v1.ReadAuditRequest
+	65, // 86: kubeletca.v1.AdminService.VerifyAudit:input_type -> kubeletca.v1.VerifyAuditRequest
+	37, // 87: kubeletca.v1.AdminService.ProbeKubelets:input_type -> kubeletca.v1.ProbeKubeletsRequest
+	41, // 88: kubeletca.v1.AdminService.ReleaseNodes:input_type -> kubeletca.v1.ReleaseNodesRequest
+	43, // 89: kubeletca.v1.AdminService.AllowNodes:input_type -> kubeletca.v1.AllowNodesRequest
+	45, // 90: kubeletca.v1.AdminService.AllowRejoin:input_type -> kubeletca.v1.AllowRejoinRequest
+	47, // 91: kubeletca.v1.AdminService.DenyNodes:input_type -> kubeletca.v1.DenyNodesRequest
+	49, // 92: kubeletca.v1.AdminService.ReissueNodes:input_type -> kubeletca.v1.ReissueNodesRequest
+	51, // 93: kubeletca.v1.AdminService.BackupKeyset:input_type -> kubeletca.v1.BackupKeysetRequest
+	53, // 94: kubeletca.v1.AdminService.RestoreKeyset:input_type -> kubeletca.v1.RestoreKeysetRequest
+	55, // 95: kubeletca.v1.AdminService.UploadKeyset:input_type -> kubeletca.v1.UploadKeysetRequest
+	57, // 96: kubeletca.v1.AdminService.MigrateKeyset:input_type -> kubeletca.v1.MigrateKeysetRequest
+	8,  // 97: kubeletca.v1.AdminService.GetStatus:output_type -> kubeletca.v1.GetStatusResponse
+	16, // 98: kubeletca.v1.AdminService.StageCA:output_type -> kubeletca.v1.StageCAResponse
+	18, // 99: kubeletca.v1.AdminService.PromoteCA:output_type -> kubeletca.v1.PromoteCAResponse
+	20, // 100: kubeletca.v1.AdminService.RetireCA:output_type -> kubeletca.v1.RetireCAResponse
+	22, // 101: kubeletca.v1.AdminService.ForgetCAs:output_type -> kubeletca.v1.ForgetCAsResponse
+	24, // 102: kubeletca.v1.AdminService.DropIssuers:output_type -> kubeletca.v1.DropIssuersResponse
+	26, // 103: kubeletca.v1.AdminService.RequestCA:output_type -> kubeletca.v1.RequestCAResponse
+	28, // 104: kubeletca.v1.AdminService.ForecastRotation:output_type -> kubeletca.v1.ForecastRotationResponse
+	30, // 105: kubeletca.v1.AdminService.ListNodes:output_type -> kubeletca.v1.ListNodesResponse
+	33, // 106: kubeletca.v1.AdminService.DescribeNode:output_type -> kubeletca.v1.DescribeNodeResponse
+	66, // 107: kubeletca.v1.AdminService.ListAuditLogs:output_type -> kubeletca.v1.ListAuditLogsResponse
+	67, // 108: kubeletca.v1.AdminService.ReadAudit:output_type -> kubeletca.v1.ReadAuditResponse
+	68, // 109: kubeletca.v1.AdminService.VerifyAudit:output_type -> kubeletca.v1.VerifyAuditResponse
+	39, // 110: kubeletca.v1.AdminService.ProbeKubelets:output_type -> kubeletca.v1.ProbeKubeletsResponse
+	42, // 111: kubeletca.v1.AdminService.ReleaseNodes:output_type -> kubeletca.v1.ReleaseNodesResponse
+	44, // 112: kubeletca.v1.AdminService.AllowNodes:output_type -> kubeletca.v1.AllowNodesResponse
+	46, // 113: kubeletca.v1.AdminService.AllowRejoin:output_type -> kubeletca.v1.AllowRejoinResponse
+	48, // 114: kubeletca.v1.AdminService.DenyNodes:output_type -> kubeletca.v1.DenyNodesResponse
+	50, // 115: kubeletca.v1.AdminService.ReissueNodes:output_type -> kubeletca.v1.ReissueNodesResponse
+	52, // 116: kubeletca.v1.AdminService.BackupKeyset:output_type -> kubeletca.v1.BackupKeysetResponse
+	54, // 117: kubeletca.v1.AdminService.RestoreKeyset:output_type -> kubeletca.v1.RestoreKeysetResponse
+	56, // 118: kubeletca.v1.AdminService.UploadKeyset:output_type -> kubeletca.v1.UploadKeysetResponse
+	58, // 119: kubeletca.v1.AdminService.MigrateKeyset:output_type -> kubeletca.v1.MigrateKeysetResponse
+	97, // [97:120] is the sub-list for method output_type
+	74, // [74:97] is the sub-list for method input_type
+	74, // [74:74] is the sub-list for extension type_name
+	74, // [74:74] is the sub-list for extension extendee
+	0,  // [0:74] is the sub-list for field type_name
 }
 
 func init() { file_kubeletca_v1_admin_proto_init() }
@@ -4214,7 +4333,7 @@ func file_kubeletca_v1_admin_proto_init() {
 	}
 	file_kubeletca_v1_admin_proto_msgTypes[14].OneofWrappers = []any{}
 	file_kubeletca_v1_admin_proto_msgTypes[16].OneofWrappers = []any{}
-	file_kubeletca_v1_admin_proto_msgTypes[20].OneofWrappers = []any{
+	file_kubeletca_v1_admin_proto_msgTypes[22].OneofWrappers = []any{
 		(*RequestCARequest_Generate)(nil),
 		(*RequestCARequest_KmsKeyArn)(nil),
 	}
@@ -4224,7 +4343,7 @@ func file_kubeletca_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kubeletca_v1_admin_proto_rawDesc), len(file_kubeletca_v1_admin_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   54,
+			NumMessages:   56,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

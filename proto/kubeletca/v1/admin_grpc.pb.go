@@ -24,6 +24,7 @@ const (
 	AdminService_PromoteCA_FullMethodName        = "/kubeletca.v1.AdminService/PromoteCA"
 	AdminService_RetireCA_FullMethodName         = "/kubeletca.v1.AdminService/RetireCA"
 	AdminService_ForgetCAs_FullMethodName        = "/kubeletca.v1.AdminService/ForgetCAs"
+	AdminService_DropIssuers_FullMethodName      = "/kubeletca.v1.AdminService/DropIssuers"
 	AdminService_RequestCA_FullMethodName        = "/kubeletca.v1.AdminService/RequestCA"
 	AdminService_ForecastRotation_FullMethodName = "/kubeletca.v1.AdminService/ForecastRotation"
 	AdminService_ListNodes_FullMethodName        = "/kubeletca.v1.AdminService/ListNodes"
@@ -65,6 +66,8 @@ type AdminServiceClient interface {
 	RetireCA(ctx context.Context, in *RetireCARequest, opts ...grpc.CallOption) (*RetireCAResponse, error)
 	// ForgetCAs removes retired CAs from the keyset, and the cross certificates that they signed.
 	ForgetCAs(ctx context.Context, in *ForgetCAsRequest, opts ...grpc.CallOption) (*ForgetCAsResponse, error)
+	// DropIssuers takes a CA's issuers out of the trust bundle. The CA itself stays.
+	DropIssuers(ctx context.Context, in *DropIssuersRequest, opts ...grpc.CallOption) (*DropIssuersResponse, error)
 	// RequestCA makes a request for an outside CA to sign. StageCA with the certificate completes it.
 	RequestCA(ctx context.Context, in *RequestCARequest, opts ...grpc.CallOption) (*RequestCAResponse, error)
 	// ForecastRotation probes the kubelets, and says when a rotation would end. It changes nothing.
@@ -153,6 +156,16 @@ func (c *adminServiceClient) ForgetCAs(ctx context.Context, in *ForgetCAsRequest
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ForgetCAsResponse)
 	err := c.cc.Invoke(ctx, AdminService_ForgetCAs_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) DropIssuers(ctx context.Context, in *DropIssuersRequest, opts ...grpc.CallOption) (*DropIssuersResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DropIssuersResponse)
+	err := c.cc.Invoke(ctx, AdminService_DropIssuers_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -363,6 +376,8 @@ type AdminServiceServer interface {
 	RetireCA(context.Context, *RetireCARequest) (*RetireCAResponse, error)
 	// ForgetCAs removes retired CAs from the keyset, and the cross certificates that they signed.
 	ForgetCAs(context.Context, *ForgetCAsRequest) (*ForgetCAsResponse, error)
+	// DropIssuers takes a CA's issuers out of the trust bundle. The CA itself stays.
+	DropIssuers(context.Context, *DropIssuersRequest) (*DropIssuersResponse, error)
 	// RequestCA makes a request for an outside CA to sign. StageCA with the certificate completes it.
 	RequestCA(context.Context, *RequestCARequest) (*RequestCAResponse, error)
 	// ForecastRotation probes the kubelets, and says when a rotation would end. It changes nothing.
@@ -421,6 +436,9 @@ func (UnimplementedAdminServiceServer) RetireCA(context.Context, *RetireCAReques
 }
 func (UnimplementedAdminServiceServer) ForgetCAs(context.Context, *ForgetCAsRequest) (*ForgetCAsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ForgetCAs not implemented")
+}
+func (UnimplementedAdminServiceServer) DropIssuers(context.Context, *DropIssuersRequest) (*DropIssuersResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DropIssuers not implemented")
 }
 func (UnimplementedAdminServiceServer) RequestCA(context.Context, *RequestCARequest) (*RequestCAResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RequestCA not implemented")
@@ -580,6 +598,24 @@ func _AdminService_ForgetCAs_Handler(srv interface{}, ctx context.Context, dec f
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(AdminServiceServer).ForgetCAs(ctx, req.(*ForgetCAsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_DropIssuers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DropIssuersRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).DropIssuers(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_DropIssuers_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).DropIssuers(ctx, req.(*DropIssuersRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -898,6 +934,10 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ForgetCAs",
 			Handler:    _AdminService_ForgetCAs_Handler,
+		},
+		{
+			MethodName: "DropIssuers",
+			Handler:    _AdminService_DropIssuers_Handler,
 		},
 		{
 			MethodName: "RequestCA",

@@ -45,6 +45,14 @@ func (s *Service) ForgetCAs(ctx context.Context, request *pb.ForgetCAsRequest) (
 	return &pb.ForgetCAsResponse{Plan: plan}, err
 }
 
+// DropIssuers implements AdminService.
+func (s *Service) DropIssuers(ctx context.Context, request *pb.DropIssuersRequest) (*pb.DropIssuersResponse, error) {
+	plan, err := s.change(ctx, audit.Change{Action: "drop-issuers"}, request.GetOptions(), func(base *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
+		return s.Rotation.DropIssuers(ctx, request, base, next, plan)
+	})
+	return &pb.DropIssuersResponse{Plan: plan}, err
+}
+
 // RequestCA implements AdminService.
 func (s *Service) RequestCA(ctx context.Context, request *pb.RequestCARequest) (*pb.RequestCAResponse, error) {
 	var made *keyset.Request

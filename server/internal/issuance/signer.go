@@ -55,7 +55,7 @@ func (s *Signer) SignWith(keys *keyset.Snapshot, ca *keyset.CA, grant policy.Gra
 	if err != nil {
 		return nil, refusal.New(refusal.SignerUnavailable, "the server's CA cannot sign").Because(err)
 	}
-	return s.signAs(authority.NewIssuer(ca.Chain, key), grant, record)
+	return s.signAs(authority.NewIssuer(ca.Path(), key), grant, record)
 }
 
 // signAs is the only place that signs a leaf which anyone gets.
@@ -82,7 +82,7 @@ func (s *Signer) CrossSign(keys *keyset.Snapshot, by *keyset.CA, ca *x509.Certif
 	var cross *x509.Certificate
 	key, err := keys.Signer(by, s.keeper.Now())
 	if err == nil {
-		cross, err = authority.NewIssuer(by.Chain, key).CrossSign(ca, apiServer, s.keeper.Now())
+		cross, err = authority.NewIssuer(by.Path(), key).CrossSign(ca, apiServer, s.keeper.Now())
 	}
 	if err != nil {
 		return nil, refusal.New(refusal.SignerUnavailable, "CA %s could not sign the cross certificate", by.ID).Because(err)

@@ -63,7 +63,7 @@ func (k *Keyset) walk(from *CA, now time.Time, withDropped bool) []hop {
 				was.depth = next.depth
 			}
 			longer := next.until.After(was.until)
-			if now.After(next.until) || now.After(next.ca.NotAfter()) || !AllowsDepth(next.ca.Chain, next.depth) || (!longer && next.depth >= was.depth) {
+			if now.After(next.until) || now.After(next.ca.NotAfter()) || !AllowsDepth(next.ca.Path(), next.depth) || (!longer && next.depth >= was.depth) {
 				continue
 			}
 			best[next.ca.ID] = hop{depth: min(next.depth, was.depth), until: slices.MaxFunc([]time.Time{next.until, was.until}, time.Time.Compare)}
@@ -137,7 +137,7 @@ func flatten(hops []hop) (links, roots []*x509.Certificate) {
 		}
 	}
 	for _, h := range hops {
-		for _, cert := range h.ca.Chain {
+		for _, cert := range h.ca.Path() {
 			if pkiutil.IssuedBy(cert, cert) {
 				roots = appendNew(roots, cert)
 			} else {

@@ -73,7 +73,7 @@ func TestAReplicaOutlastsItsStore(t *testing.T) {
 		"down":    {func(s *flakyStore, _ []byte) { s.down = true }, "the store is down"},
 		"deleted": {func(s *flakyStore, _ []byte) { _ = os.Remove(s.String()) }, "never seeds again"},
 		"damaged": {func(s *flakyStore, first []byte) { testpki.Write(t, s.String(), first[:300]) }, "keyset.json is damaged"},
-		"newer":   {func(s *flakyStore, _ []byte) { testpki.Write(t, s.String(), `{"formatVersion":3,"new":1}`) }, "keyset.json has format version 3"},
+		"newer":   {func(s *flakyStore, _ []byte) { testpki.Write(t, s.String(), `{"formatVersion":99,"new":1}`) }, "keyset.json has format version 99"},
 		"forked": {func(s *flakyStore, first []byte) {
 			testpki.Write(t, s.String(), bytes.Replace(first, []byte(`"revision": 1`), []byte(`"revision": 2, "orders": {"denied": [{}]}`), 1))
 		}, "holds another revision 2"},

@@ -23,9 +23,24 @@ const (
 	firstFormat = 1
 	// RequestFormat adds the field request.
 	RequestFormat = 2
+	// issuersFormat adds a CA's field issuers.
+	issuersFormat = 3
 	// NewestFormat is the newest that this release reads.
-	NewestFormat = RequestFormat
+	NewestFormat = issuersFormat
 )
+
+func (k *Keyset) neededFormat() int {
+	switch {
+	case slices.ContainsFunc(k.CAs, func(ca *CA) bool { return ca != nil && len(ca.Issuers) > 0 }):
+		return issuersFormat
+	case k.Request != nil:
+		return RequestFormat
+	}
+	return firstFormat
+}
+
+// SettleFormat moves the keyset to the oldest format that can hold it.
+func (k *Keyset) SettleFormat() { k.FormatVersion = k.neededFormat() }
 
 // ErrUnreadable marks a keyset that is damaged or too new. Such a keyset is never overwritten.
 var ErrUnreadable = errors.New("refusing to use or overwrite it")
@@ -70,7 +85,9 @@ type CA struct {
 	TrustedSince time.Time `json:"trustedSince"`
 	// Chain is its certificate, then those of any issuers that are trusted with it.
 	Chain Certificates `json:"chain"`
-	Key   Key          `json:"key,omitzero"`
+	// Issuers follow Chain, and are not trusted. They are sent along, for the peers that know only one of them.
+	Issuers Certificates `json:"issuers,omitempty"`
+	Key     Key          `json:"key,omitzero"`
 	// Cross has the certificates that other CAs signed for this one.
 	Cross []Cross `json:"cross,omitempty"`
 	// CrossDropped keeps the cross certificates that this CA signed out of kubelets' chains.
@@ -80,9 +97,16 @@ type CA struct {
 // Cert returns the CA's own certificate.
 func (c *CA) Cert() *x509.Certificate { return c.Chain[0] }
 
+// Path returns its certificate, then those of all its known issuers, trusted or not.
+func (c *CA) Path() []*x509.Certificate { return slices.Concat(c.Chain, c.Issuers) }
+
+// InheritsIssuers reports whether its issuers are trusted only because the first CA's file held them.
+// Every other CA was staged, which sets TrustedSince.
+func (c *CA) InheritsIssuers() bool { return len(c.Chain) > 1 && c.TrustedSince.IsZero() }
+
 // NotAfter returns when the CA stops working, which an issuer of its own may bring forward.
 func (c *CA) NotAfter() time.Time {
-	return slices.MinFunc(c.Chain, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }).NotAfter
+	return slices.MinFunc(c.Path(), func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }).NotAfter
 }
 
 // A Cross is a cross certificate.
@@ -127,12 +151,14 @@ func (c *Certificates) UnmarshalText(data []byte) (err error) {
 	return nil
 }
 
-// New returns a first keyset.
-func New(chain []*x509.Certificate, key Key, now time.Time) *Keyset {
+// New returns a first keyset. It trusts only the first certificate of path, and not the issuers that follow.
+func New(path []*x509.Certificate, key Key, now time.Time) *Keyset {
 	now = now.UTC()
-	return &Keyset{FormatVersion: firstFormat, Revision: 1, BundleChangedAt: now, CAs: []*CA{{
-		ID: IDOf(chain[0]), State: Active, StateChangedAt: now, Chain: chain, Key: key,
+	k := &Keyset{Revision: 1, BundleChangedAt: now, CAs: []*CA{{
+		ID: IDOf(path[0]), State: Active, StateChangedAt: now, Chain: path[:1], Issuers: path[1:], Key: key,
 	}}}
+	k.SettleFormat()
+	return k
 }
 
 // Parse reads a stored keyset. Its errors wrap ErrUnreadable, and read on from the keyset's name.
@@ -204,6 +230,16 @@ func (k *Keyset) In(states ...State) []*CA {
 
 // Active returns the CA that signs.
 func (k *Keyset) Active() *CA { return k.In(Active)[0] }
+
+// InheritingIssuers returns the first CA if it is in the bundle and inherits its issuers, and otherwise nil.
+func (k *Keyset) InheritingIssuers() *CA {
+	for _, ca := range k.Trusted() {
+		if ca.InheritsIssuers() {
+			return ca
+		}
+	}
+	return nil
+}
 
 // Trusted returns the CAs of the bundle.
 func (k *Keyset) Trusted() []*CA { return k.In(Staged, Active, Previous) }

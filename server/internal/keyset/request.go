@@ -19,14 +19,7 @@ type Request struct {
 // SetRequest stores a request, or drops it if that is nil, and moves the keyset to the format that this calls for.
 func (k *Keyset) SetRequest(r *Request) {
 	k.Request = r
-	k.FormatVersion = k.neededFormat()
-}
-
-func (k *Keyset) neededFormat() int {
-	if k.Request != nil {
-		return RequestFormat
-	}
-	return firstFormat
+	k.SettleFormat()
 }
 
 // IsFor reports whether cert has the key of the request, which may be nil.

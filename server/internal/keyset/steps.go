@@ -66,8 +66,26 @@ func (k *Keyset) Stage(chain []*x509.Certificate, key Key, now time.Time) (*CA, 
 	}
 	k.TouchBundle(now)
 	ca.Chain, ca.Key, ca.TrustedSince, ca.CrossDropped = chain, key, k.BundleChangedAt, false
+	if len(chain) > 1 {
+		ca.Issuers = nil
+	}
 	ca.enter(state, now)
+	k.SettleFormat()
 	return ca, nil
+}
+
+// DropIssuers takes the issuers of ca, which is one of k's, out of the bundle.
+func (k *Keyset) DropIssuers(ca *CA, now time.Time) error {
+	switch {
+	case ca.State == Retired:
+		return impossible("CA %s is retired, so it puts nothing in the bundle", ca.ID)
+	case len(ca.Chain) == 1:
+		return impossible("CA %s has no issuers in the bundle", ca.ID)
+	}
+	ca.Chain, ca.Issuers = ca.Chain[:1], ca.Path()[1:]
+	k.TouchBundle(now)
+	k.SettleFormat()
+	return nil
 }
 
 // AddCross records a cross certificate, in place of any by the same CA.
@@ -115,5 +133,6 @@ func (k *Keyset) Forget(ca *CA) error {
 	for _, other := range k.CAs {
 		other.Cross = slices.DeleteFunc(other.Cross, func(x Cross) bool { return x.By == ca.ID })
 	}
+	k.SettleFormat()
 	return nil
 }

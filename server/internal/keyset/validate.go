@@ -14,7 +14,7 @@ func (k *Keyset) validate() error {
 	case k.FormatVersion < firstFormat:
 		return errors.New("it has no format version")
 	case k.FormatVersion < k.neededFormat():
-		return fmt.Errorf("it has a request, which format version %d cannot hold", k.FormatVersion)
+		return fmt.Errorf("it has a request or untrusted issuers, which format version %d cannot hold", k.FormatVersion)
 	case k.Revision == 0:
 		return errors.New("it has no revision")
 	case slices.ContainsFunc(k.CAs, func(ca *CA) bool { return ca == nil || len(ca.Chain) == 0 }):

@@ -3,7 +3,6 @@ package rotation
 import (
 	"context"
 	"crypto/x509"
-	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -24,7 +23,9 @@ import (
 
 // A trustLoss is a change of the bundle.
 type trustLoss struct {
-	ca            *keyset.CA
+	ca *keyset.CA
+	// what names the certificates that leave.
+	what          string
 	before, after []*x509.Certificate
 	now           time.Time
 }
@@ -39,7 +40,7 @@ func (l trustLoss) breaks(chain []*x509.Certificate) bool {
 	return pkiutil.Verify(chain, l.after, x509.ExtKeyUsageServerAuth, at) != nil && pkiutil.Verify(chain, l.before, x509.ExtKeyUsageServerAuth, at) == nil
 }
 
-// gateOnKubelets holds a retirement back for each kubelet that needs the CA, or may.
+// gateOnKubelets holds a change back for each kubelet that needs what the bundle loses, or may.
 func (s *Steps) gateOnKubelets(ctx context.Context, base *keyset.Snapshot, loss trustLoss, replicas []replica.Status, plan *pb.Plan) {
 	agents, _ := replica.MergeAgents(replicas)
 	serving, unknown := s.probeKubelets(ctx, plan)
@@ -64,7 +65,7 @@ func (s *Steps) gateOnKubelets(ctx context.Context, base *keyset.Snapshot, loss 
 		if ordered && hasAgent && turn.Before(moves) && (agent.Order != base.Reissue.ID || agent.Progress == pb.OrderProgress_ORDER_PROGRESS_STARTED) {
 			moves, remedy = turn, "wait for its agent to carry out the reissue order"
 		}
-		blocker := blockOn(name, source, fmt.Sprintf("its certificate needs CA %s", loss.ca.ID), remedy)
+		blocker := blockOn(name, source, "its certificate needs "+loss.what, remedy)
 		blocker.ClearsBy, plan.Blockers = timestamppb.New(moves), append(plan.Blockers, blocker)
 	}
 	plan.Blockers = append(plan.Blockers, unknown...)
@@ -143,7 +144,7 @@ func (s *Steps) gateOnAddons(ctx context.Context, loss trustLoss, plan *pb.Plan)
 		if chain, err := s.Addons.Chain(ctx, addon); err != nil {
 			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_ADDON, addon.Service.String(), err.Error(), "let the server read its Secret")
 		} else if loss.breaks(chain) {
-			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_ADDON, addon.Service.String(), fmt.Sprintf("its Secret needs CA %s", loss.ca.ID),
+			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_ADDON, addon.Service.String(), "its Secret needs "+loss.what,
 				"wait a few seconds, or see the leader's log")
 		}
 	}

@@ -45,3 +45,12 @@ func (s *Steps) gateOnReplicas(ctx context.Context, base *keyset.Snapshot, ca *k
 	}
 	return replicas
 }
+
+// gateOnFormat needs every live replica to be able to read next.
+func gateOnFormat(replicas []replica.Status, next *keyset.Keyset, plan *pb.Plan) {
+	for _, r := range replicas {
+		if r.KeysetFormat < next.FormatVersion {
+			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_REPLICA, r.Name, fmt.Sprintf("its release cannot read a keyset of format version %d", next.FormatVersion), "upgrade it")
+		}
+	}
+}

@@ -46,11 +46,9 @@ func (s *Steps) Request(ctx context.Context, request *pb.RequestCARequest, base 
 	}
 	next.SetRequest(&keyset.Request{Key: key, CSR: csr, CreatedAt: s.Now().UTC()})
 	plan.Summary = "make a request for a new CA"
-	for _, r := range s.gateOnReplicas(ctx, base, nil, plan) {
-		if r.KeysetFormat < next.FormatVersion {
-			plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_REPLICA, r.Name, "its release cannot read a keyset that holds a request", "upgrade it")
-		}
+	gateOnFormat(s.gateOnReplicas(ctx, base, nil, plan), next, plan)
+	if next.FormatVersion > base.FormatVersion {
+		plans.Note(plan, "Until it is completed or cancelled, the keyset has format version %d, which older releases cannot read.", next.FormatVersion)
 	}
-	plans.Note(plan, "Until it is completed or cancelled, the keyset has format version %d, which older releases cannot read.", next.FormatVersion)
 	return nil
 }

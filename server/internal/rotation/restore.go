@@ -35,6 +35,8 @@ func (s *Steps) Restore(base *keyset.Snapshot, next *keyset.Keyset, forced bool,
 	if informed {
 		keepEndedPowers(base.Keyset, next, plan)
 	}
+	keepIssuersDropped(base.Keyset, next, plan)
+	next.SettleFormat()
 	if informed || base.Request != nil {
 		next.SetRequest(base.Request)
 	}
@@ -93,9 +95,22 @@ func keepEndedPowers(current, next *keyset.Keyset, plan *pb.Plan) {
 			plans.Note(plan, "The cross certificates of CA %s stay dropped.", ca.ID)
 		}
 		// The chain says which issuers are trusted, and the gates judge old bundles by these dates and by the order.
-		restored.Chain, restored.TrustedSince, restored.StateChangedAt = ca.Chain, ca.TrustedSince, ca.StateChangedAt
+		restored.Chain, restored.Issuers = ca.Chain, ca.Issuers
+		restored.TrustedSince, restored.StateChangedAt = ca.TrustedSince, ca.StateChangedAt
 	}
 	next.OrderLike(current)
+}
+
+// keepIssuersDropped holds even for a new install, or by force, since nobody chose to trust the first CA's issuers.
+func keepIssuersDropped(current, next *keyset.Keyset, plan *pb.Plan) {
+	restored := next.InheritingIssuers()
+	if restored == nil {
+		return
+	}
+	if ca := current.Get(restored.ID); ca != nil && len(ca.Chain) == 1 {
+		restored.Chain, restored.Issuers = ca.Chain, ca.Issuers
+		plans.Note(plan, "The issuers of CA %s stay out of the bundle.", ca.ID)
+	}
 }
 
 func keepDenials(current policy.Orders, next *keyset.Keyset, plan *pb.Plan) {

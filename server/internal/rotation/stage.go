@@ -40,10 +40,11 @@ func (s *Steps) Stage(ctx context.Context, request *pb.StageCARequest, base *key
 		}
 		return nil
 	}
-	s.rehearseCrosses(base, ca, plan)
+	s.rehearseCrosses(ctx, base, ca, request.GetCrossAllowed(), plan)
 	if err := s.Trials.Try(ctx, next, ca); err != nil {
 		plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "trial", err.Error(),
-			"use a CA that may sign for "+policy.ServerName+" and for the nodes' names, or remove a Node that lists a name which is not its own")
+			"use a CA that may sign for "+policy.ServerName+" and for the nodes' names, or remove a Node that lists a name which is not its own; "+
+				"if the cross certificate excludes a node's own name or address, give that to --cross-allow")
 	}
 	noteEndingCrosses(next, ca, s.Now(), plan)
 	return nil
@@ -56,7 +57,7 @@ func (s *Steps) SignCrosses(base *keyset.Snapshot, next *keyset.Keyset, record *
 			if !authority.IsRehearsal(rehearsed.Certificate[0]) {
 				continue
 			}
-			cross, err := s.Signer.CrossSign(base, base.Get(rehearsed.By), ca.Cert(), s.apiServerNames(), record)
+			cross, err := s.Signer.CrossSign(base, base.Get(rehearsed.By), ca.Cert(), excludedBy(rehearsed.Certificate[0]), record)
 			if err != nil {
 				return err
 			}
@@ -67,8 +68,11 @@ func (s *Steps) SignCrosses(base *keyset.Snapshot, next *keyset.Keyset, record *
 }
 
 // rehearseCrosses has each trusted CA that can vouch for ca show that it can, and says why any cannot.
-func (s *Steps) rehearseCrosses(base *keyset.Snapshot, ca *keyset.CA, plan *pb.Plan) {
-	now, excluded := s.Now(), s.apiServerNames()
+func (s *Steps) rehearseCrosses(ctx context.Context, base *keyset.Snapshot, ca *keyset.CA, allowed []string, plan *pb.Plan) {
+	now := s.Now()
+	// What limits the cross certificates matters only if there will be one.
+	limits := &pb.Plan{}
+	excluded := s.exclusions(ctx, allowed, limits)
 	signed := false
 	for _, old := range base.Trusted() {
 		key, err := crossSigner(base, old, now)
@@ -78,7 +82,7 @@ func (s *Steps) rehearseCrosses(base *keyset.Snapshot, ca *keyset.CA, plan *pb.P
 		case err != nil:
 			plans.Note(plan, "Not cross-signed: %v. Promotion will wait for verifiers that know only that CA.", err)
 		default:
-			cross, err := authority.NewIssuer(old.Chain, key).RehearseCrossSign(ca.Cert(), excluded, now)
+			cross, err := authority.NewIssuer(old.Path(), key).RehearseCrossSign(ca.Cert(), excluded, now)
 			if err != nil {
 				plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "cross-signing", "CA "+string(old.ID)+" failed to sign: "+err.Error(), "try again")
 				continue
@@ -88,42 +92,20 @@ func (s *Steps) rehearseCrosses(base *keyset.Snapshot, ca *keyset.CA, plan *pb.P
 			plans.Note(plan, "Cross-signed by CA %s, for server auth only.", old.ID)
 		}
 	}
-	switch {
-	case !signed || len(excluded.IPs) > 0:
-	case s.API != nil:
-		plans.Block(plan, pb.BlockerKind_BLOCKER_KIND_CLUSTER, "services", "the API server's Service address is unknown, so the cross certificate cannot exclude it",
-			"wait for the Kubernetes API, or set policy.serviceCIDRs")
-	default:
-		plans.Note(plan, "The cross certificate excludes the API server's Service names but not its address; policy.serviceCIDRs would supply that.")
+	if !signed {
+		return
+	}
+	plan.Blockers = append(plan.Blockers, limits.GetBlockers()...)
+	plan.Notes = append(plan.Notes, limits.GetNotes()...)
+	if len(allowed) > 0 {
+		plan.Summary += plans.Text(", with cross certificates that allow " + strings.Join(allowed, ", "))
 	}
 }
 
 // crossSigner returns a CA's key, if that CA can vouch for another.
 func crossSigner(base *keyset.Snapshot, ca *keyset.CA, now time.Time) (crypto.Signer, error) {
-	if !keyset.AllowsDepth(ca.Chain, 1) {
+	if !keyset.AllowsDepth(ca.Path(), 1) {
 		return nil, fmt.Errorf("the path length limit of CA %s forbids it", ca.ID)
 	}
 	return base.Signer(ca, now)
-}
-
-// apiServerNames are those by which pods reach the API server.
-func (s *Steps) apiServerNames() policy.Names {
-	facts := s.Cluster.Facts(policy.Orders{}, s.Now())
-	names := policy.Names{DNS: []string{"kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"}}
-	for _, name := range facts.APIServer.DNS {
-		if strings.HasPrefix(name, "kubernetes.default.svc.") && !slices.Contains(names.DNS, name) {
-			names.DNS = append(names.DNS, name)
-		}
-	}
-	for _, prefix := range slices.Concat(facts.ServiceCIDRs, s.Config.Policy.ServiceCIDRs) {
-		// The Service takes the first address of a range.
-		addr := prefix.Masked().Addr()
-		if !prefix.IsSingleIP() {
-			addr = addr.Next()
-		}
-		if !slices.Contains(names.IPs, addr) {
-			names.IPs = append(names.IPs, addr)
-		}
-	}
-	return names
 }

@@ -1,8 +1,9 @@
-// Package rotation has the steps in a CA's life (request, stage, promote, retire and forget), and the gates that hold each back until it is safe.
+// Package rotation has the steps in a CA's life (request, stage, promote, retire, forget, and dropping its issuers), and the gates that hold each back until it is safe.
 package rotation
 
 import (
 	"context"
+	"crypto/x509"
 	"slices"
 	"strings"
 	"time"
@@ -76,7 +77,7 @@ func (s *Steps) Retire(ctx context.Context, request *pb.RetireCARequest, base *k
 	replicas := s.gateOnReplicas(ctx, base, nil, plan)
 	if was == keyset.Previous && now.Before(ca.NotAfter()) {
 		// A staged CA can be retired with no gate, so nothing may come to depend on one.
-		loss := trustLoss{ca: ca, before: base.Bundle(), after: next.BundleWithoutStaged(), now: now}
+		loss := trustLoss{ca: ca, what: "CA " + string(ca.ID), before: base.Bundle(), after: next.BundleWithoutStaged(), now: now}
 		s.gateOnKubelets(ctx, base, loss, replicas, plan)
 		s.gateOnAddons(ctx, loss, plan)
 	}
@@ -149,7 +150,7 @@ func choose(k *keyset.Keyset, id, ifNone string, states ...keyset.State) (*keyse
 func noteWhatStaysTrusted(k *keyset.Keyset, retired *keyset.CA, plan *pb.Plan) {
 	for _, ca := range k.Trusted() {
 		crossSigned := slices.ContainsFunc(retired.Cross, func(x keyset.Cross) bool { return x.By == ca.ID })
-		sharedRoot := slices.ContainsFunc(ca.Chain, retired.Chain[len(retired.Chain)-1].Equal)
+		sharedRoot := slices.ContainsFunc(retired.Path(), func(cert *x509.Certificate) bool { return slices.ContainsFunc(ca.Chain, cert.Equal) })
 		if crossSigned || sharedRoot || keyset.Twins(ca.Cert(), retired.Cert()) {
 			plans.Note(plan, "Its certificates still verify through CA %s, until that is retired too.", ca.ID)
 		}

@@ -22,8 +22,8 @@ func Warnings(k *keyset.Keyset, now time.Time) []string {
 	all := endingCrosses(k, k.Active(), now)
 	for _, ca := range k.Trusted() {
 		if len(ca.Chain) > 1 {
-			all = append(all, plans.Text(fmt.Sprintf("the issuers of CA %s are in the bundle, so verifiers accept as a kubelet any server under %q; that ends when this CA is retired",
-				ca.ID, ca.Chain[len(ca.Chain)-1].Subject)))
+			all = append(all, plans.Text(fmt.Sprintf("the issuers of CA %s are in the bundle, so verifiers accept as a kubelet any server under %q; "+
+				"`kubelet-ca ca drop-issuers %s` ends that", ca.ID, ca.Chain[len(ca.Chain)-1].Subject, ca.ID)))
 		}
 	}
 	if len(k.CAs) > keyset.MaxCAs-roomWarning {

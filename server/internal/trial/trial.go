@@ -116,7 +116,8 @@ func (t *Trials) Try(ctx context.Context, k *keyset.Keyset, ca *keyset.CA) error
 	if err != nil {
 		return err
 	}
-	constrained := slices.ContainsFunc(ca.Chain, hasNameConstraints)
+	path := ca.Path()
+	constrained := slices.ContainsFunc(path, hasNameConstraints)
 	if constrained && t.Cluster.API != nil && !t.Cluster.Synced() {
 		return fmt.Errorf("CA %s has name constraints, and the Nodes cannot be read to try them on", ca.ID)
 	}
@@ -124,7 +125,7 @@ func (t *Trials) Try(ctx context.Context, k *keyset.Keyset, ca *keyset.CA) error
 	verifiers := [][]*x509.Certificate{k.Bundle()}
 	if ca.State != keyset.Active {
 		// OpenSSL goes on up to the last issuer that it trusts, and an old verifier goes through the cross certificates.
-		verifiers = [][]*x509.Certificate{ca.Chain[len(ca.Chain)-1:]}
+		verifiers = [][]*x509.Certificate{path[len(path)-1:]}
 		for _, old := range k.Vouchers(ca, t.Now()) {
 			verifiers = append(verifiers, old.Chain[:1])
 		}
@@ -157,7 +158,7 @@ func (t *Trials) sign(k *keyset.Keyset, ca *keyset.CA, key crypto.Signer, verifi
 		return err
 	}
 	now, grant := t.Now(), grantFor(request)
-	leaf, err := authority.NewIssuer(ca.Chain, key).Sign(grant, now)
+	leaf, err := authority.NewIssuer(ca.Path(), key).Sign(grant, now)
 	if err != nil {
 		return fmt.Errorf("CA %s cannot sign a trial certificate: %w", ca.ID, err)
 	}

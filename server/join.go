@@ -64,12 +64,12 @@ func (s *Server) apiServerCAs() []*x509.Certificate {
 // keepJoinRecords runs until ctx ends.
 func (s *Server) keepJoinRecords(ctx context.Context) {
 	ledger := &joins.Ledger{Records: s.pipeline.History.Records, Machines: s.provider, Cluster: s.view, Log: s.log, Now: s.env.Now}
+	_ = s.view.Wait(ctx) // or else a later round finds the Nodes
 	var running sync.WaitGroup
 	defer running.Wait()
 	running.Go(func() {
 		loop.Reconcile(ctx, s.log, "removing the records of ended instances", cmp.Or(s.env.JoinSweep, 5*time.Minute), nil, ledger.Sweep)
 	})
-	_ = s.view.Wait(ctx) // or else a later round finds the Nodes
 	loop.Reconcile(ctx, s.log, "recording the instances that have joined", 10*time.Second, s.view.Moved(), func(ctx context.Context) error {
 		defer loop.Pause(ctx, cmp.Or(s.env.SweepPause, time.Second)) // some Nodes' addresses change all the time
 		return ledger.RecordNodes(ctx)

@@ -5,6 +5,7 @@ import (
 	"net"
 	"strconv"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -42,4 +43,18 @@ func TestAWorkerCannotPointTheServersProbeAtAnotherService(t *testing.T) {
 	})
 	wantRefused("127.0.0.1", "is not dialled")
 	wantRefused("localhost", "is not dialled")
+}
+
+func TestNeitherTheSurveyNorAGateDialsTheServersOwnHost(t *testing.T) {
+	t.Parallel()
+	c := newMetal(t, rackRange)
+	c.Env.SimulatedKubelets = false
+	c.addNode("rack1", time.Hour, new(c.CA.Leaf().TLS()))
+	get := startWithHTTP(t, c.Bed).get
+	c.rpc = c.Admin()
+	expect.Eventually(t, func() error { return expect.Contains(get("/metrics"), `"unreachable"} 1`) })
+	c.stage(&pb.StageCARequest{})
+	c.promote(&pb.PromoteCARequest{Options: forced()})
+	plan := testpki.Must(c.rpc.RetireCA(t.Context(), &pb.RetireCARequest{Options: dryRun()})).GetPlan()
+	wantBlockers(t, plan, map[string]string{"rack1": "is not dialled"})
 }

@@ -232,6 +232,7 @@ func (s *Server) wire() {
 		ProbeMachine: s.env.ProbeMachine, SimulatedKubelets: s.env.SimulatedKubelets,
 		Rotation: &rotation.Steps{
 			Config: c, API: s.api, Cluster: s.view, Keeper: s.keeper, Machines: s.machines, Addons: s.addons, Trials: s.trials, Signer: s.signer, Now: now, Replicas: s.replicas,
+			DialKubelet: s.dialKubelet,
 		},
 	}
 }

@@ -37,7 +37,7 @@ func (s *Server) survey(ctx context.Context, bundle []*x509.Certificate) {
 	counts, overdue, late, owners := map[probe.Verdict]int{}, 0, map[machine.Source][]string{}, s.machines.Owners(ctx)
 	// Gently, since it shares the CPU with nodes that are waiting; and in parts, to hold few chains at once.
 	for nodes := range slices.Chunk(s.view.Nodes(), 256) {
-		for _, seen := range (fleet.Survey{Concurrency: 16}).Run(ctx, nodes) {
+		for _, seen := range (fleet.Survey{Concurrency: 16, Dial: s.dialKubelet}).Run(ctx, nodes) {
 			now := s.env.Now()
 			verdict, _ := seen.Judge(bundle, now)
 			counts[verdict]++
@@ -60,4 +60,12 @@ func (s *Server) survey(ctx context.Context, bundle []*x509.Certificate) {
 			s.log.Warn("kubelets have not renewed their certificates, which end soon", "machineSource", source, "nodes", text.List(late[source], 10))
 		}
 	}
+}
+
+// dialKubelet keeps a worker, which writes its Node's addresses, from pointing the server at what listens only on this host.
+func (s *Server) dialKubelet(ctx context.Context, address string) ([]*x509.Certificate, error) {
+	if s.env.SimulatedKubelets {
+		return probe.Chain(ctx, address)
+	}
+	return probe.RemoteChain(ctx, address)
 }

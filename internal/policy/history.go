@@ -44,7 +44,9 @@ type JoinRecord struct {
 type NodeTrace struct {
 	Name string
 	// LastUsed is the latest sign of a kubelet: the Node's creation, its turning Ready, or a report of its status.
-	LastUsed       time.Time
+	LastUsed time.Time
+	// Since is the later of the first two. Another machine that takes the Node over moves it.
+	Since          time.Time
 	Ready, Deleted bool
 	// ControlPlane is set if it has the control plane's label, which a kubelet cannot give itself.
 	ControlPlane bool

@@ -105,7 +105,7 @@ func TestBench(t *testing.T) {
 			{"storm", results.storms}, {"third", results.smallStorm}, {"lone", results.loneNode}, {"cpu", results.cpuAgainstCfssl}, {"check-in", results.checkIns},
 			{"growth", results.growth}, {"audit", results.auditLog}, {"inputs", results.inputs},
 			{"joins", results.joins}, {"replicas", results.replicas}, {"csrs", results.csrs}, {"cluster", results.onACluster},
-			{"backlog", results.backlog}, {"large", results.largeCluster},
+			{"release", results.againstTheRelease}, {"backlog", results.backlog}, {"large", results.largeCluster},
 		} {
 			if only := os.Getenv("BENCH_ONLY"); only == "" || slices.Contains(strings.Split(only, ","), part.name) {
 				part.run()

@@ -3,9 +3,12 @@
 package bench
 
 import (
+	"cmp"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"net"
+	"runtime"
 	"strings"
 	"time"
 
@@ -13,8 +16,11 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/kubeletca/kubelet-ca/internal/kube/joined"
+	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/test/lab"
+	"github.com/kubeletca/kubelet-ca/test/released"
 )
 
 // onACluster sizes one replica, first for a small cluster and then for the one that the chart's defaults are for.
@@ -24,16 +30,9 @@ func (t *table) onACluster() {
 		t.refill(nil)
 		c.InstallChart("")
 		nodes := fleet.Launch(n)
-		each(t, nodes, func(node *lab.Applicant) error {
-			_, err := c.Client.CoreV1().Nodes().Create(t.Ctx(), nodeObject(node), metav1.CreateOptions{})
-			return err
-		})
-		imposeQuotas(c.AWS)
-		server := c.StartServer(0)
-		took := fleet.Storm(nodes, server.Address)
-		peak := t.PeakMB(server.Process)
-		server.Stop()
-		fleet.Check(nodes, c.Audit())
+		t.stormOnCluster(nodes)
+		t.register(nodes)
+		took, peak := t.stormOnCluster(fleet.Launch(n))
 		t.Step("with the API server beside it and an RSA CA, a storm of %d took %s", n, seconds(took))
 		closeKubelets := t.serveKubelets(nodes)
 		if n == stormSize {
@@ -42,6 +41,56 @@ func (t *table) onACluster() {
 		}
 		t.size(nodes, peak)
 		closeKubelets()
+	}
+}
+
+// stormOnCluster starts a server for one storm, and returns the storm's time and the server's peak memory.
+func (t *table) stormOnCluster(nodes []*lab.Applicant) (took time.Duration, peakMB float64) {
+	c, fleet := t.cluster()
+	imposeQuotas(c.AWS)
+	server := c.StartServer(0)
+	took = fleet.Storm(nodes, server.Address)
+	peakMB = t.PeakMB(server.Process)
+	server.Stop()
+	fleet.Check(nodes, c.Audit())
+	return took, peakMB
+}
+
+// register makes instances Nodes, and has a leader record them, as it would have done when they joined.
+func (t *table) register(nodes []*lab.Applicant) {
+	c, _ := t.cluster()
+	each(t, nodes, func(node *lab.Applicant) error {
+		_, err := c.Client.CoreV1().Nodes().Create(t.Ctx(), nodeObject(node), metav1.CreateOptions{})
+		return err
+	})
+	server := c.StartServer(0)
+	t.Await("a record of each", func() error {
+		listing, err := joined.Store{Client: c.Client, Namespace: "kube-system"}.List(t.Ctx())
+		return errors.Join(err, expect.True(len(listing.Entries) >= len(nodes), "that many records"))
+	})
+	server.Stop()
+}
+
+// againstTheRelease makes the storm beside a real API server, with this tree's server and the latest release's in turn.
+func (t *table) againstTheRelease() {
+	c, fleet := t.cluster()
+	old := released.Tree(t.T) + "/dist/kubelet-ca-server_0.1.0_linux_" + runtime.GOARCH
+	for _, existing := range []int{0, stormSize} {
+		t.refill(nil)
+		c.InstallChart("")
+		t.register(fleet.Launch(existing))
+		took := map[string][]time.Duration{}
+		for range min(runs(), 3) {
+			for _, program := range []string{old, ""} {
+				c.ServerProgram = program
+				spent, peak := t.stormOnCluster(fleet.Launch(stormSize))
+				t.Step("%s: %s, %.0f MB", cmp.Or(program, "this tree"), seconds(spent), peak)
+				took[program] = append(took[program], spent)
+			}
+		}
+		ours, theirs := median(took[""]), median(took[old])
+		ratio := ours.Seconds() / theirs.Seconds()
+		t.add(fmt.Sprintf("That storm beside an API server with %d Nodes", existing), seconds(ours), seconds(theirs)+", the latest release", times(ratio), "<= 1x", ratio <= 1)
 	}
 }
 

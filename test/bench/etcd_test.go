@@ -49,8 +49,9 @@ func (t *table) transact(operations ...operation) {
 // refill replaces the cluster's Nodes, holds and requests with objects, which may be nil. It writes
 // them to etcd while the API server is stopped, which takes seconds and not minutes, and lets them be old.
 func (t *table) refill(objects iter.Seq[runtime.Object]) {
+	const leases = "/registry/leases/kube-system/kubelet-ca-"
 	t.api.APIServer.Kill()
-	for _, prefix := range []string{nodesPrefix, requestsPrefix, "/registry/leases/kube-system/kubelet-ca-hold-"} {
+	for _, prefix := range []string{nodesPrefix, requestsPrefix, leases + "hold-", leases + "join-", leases + "node-"} {
 		t.transact(operation{Delete: &keys{Key: []byte(prefix), End: []byte(prefix + "\xff")}})
 	}
 	var batch []operation

@@ -39,7 +39,9 @@ const (
 // A Cluster is a control plane and one node, laid out as kubeadm does it, and a simulated AWS.
 type Cluster struct {
 	*Host
-	AWS *sandbox.AWS
+	// ServerProgram, if set, is run in place of this tree's server.
+	ServerProgram string
+	AWS           *sandbox.AWS
 	// NodeCredentials are those of the node's instance role.
 	NodeCredentials awssim.Credentials
 	Client          kubernetes.Interface

@@ -3,6 +3,7 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"crypto/x509"
@@ -78,7 +79,7 @@ func (c *Cluster) LaunchServer(i int, env ...string) *Server {
 		s.StateDir, s.Socket = s.StateDir+strconv.Itoa(i), s.Socket+strconv.Itoa(i)
 		all = append(all, "KUBELET_CA_STATE_DIR="+s.StateDir, "KUBELET_CA_ADMIN_SOCKET="+s.Socket)
 	}
-	args := []string{"setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs", "kubelet-ca-server"}
+	args := []string{"setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs", cmp.Or(c.ServerProgram, "kubelet-ca-server")}
 	for _, arg := range c.serverSpec.Args {
 		args = append(args, strings.Replace(arg, "/config/", filepath.Dir(configFile)+"/", 1))
 	}

@@ -201,8 +201,8 @@ func (w *world) registerAgain() {
 	h.serving = nil
 	w.deleteNode(h.name)
 	w.settle()
-	if w.oneIn(8) {
-		w.restartReplica()
+	if h.source == machine.AWS && w.oneIn(2) {
+		w.restart(w.replicas[:]...) // so that neither remembers the Node
 	}
 	w.rogueAsks()
 	w.podAsksOn(h)

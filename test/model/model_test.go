@@ -11,7 +11,7 @@ import (
 
 var (
 	firstSeed = flag.Uint64("model.seed", 1, "the first seed of TestAnyWorker")
-	seedCount = flag.Uint64("model.seeds", 4, "how many seeds it runs")
+	seedCount = flag.Uint64("model.seeds", 12, "how many seeds it runs")
 	runFor    = flag.Duration("model.for", 0, "go on with further seeds for this long")
 )
 
@@ -46,7 +46,7 @@ func live(w *world) {
 	}{
 		{4, func() { w.boot(pick(w, sources)) }},
 		{3, w.goNotReady}, {4, w.comeBack}, {3, w.changeAddress}, {3, w.end}, {4, w.registerAgain}, {1, w.loseKeys},
-		{2, w.deny}, {2, w.allow}, {1, w.cutOff}, {1, w.restartReplica}, {1, w.serveAll},
+		{2, w.deny}, {2, w.allow}, {1, w.cutOff}, {1, func() { w.restart(w.anyReplica()) }}, {1, w.serveAll},
 		{5, w.rogueLiesInWait}, {4, w.rogueHarvests}, {2, w.rogueAsksForAnything},
 		{5, w.podAsks}, {3, w.tokenTakesOver}, {3, w.tokenRegisters},
 	}

@@ -83,17 +83,18 @@ func (w *world) allow() {
 	}
 }
 
-// restartReplica gives the leader a moment to record the instances first, as any real restart would.
-func (w *world) restartReplica() {
+// restart gives the leader a moment to record the instances first, as any real restart would.
+func (w *world) restart(replicas ...*replica) {
 	records := joined.Store{Client: w.api, Namespace: "kube-system"}
 	for _, h := range w.hosts {
 		if h.source == machine.AWS && !h.ended {
 			w.await("a record of "+h.name, func() bool { return testpki.Must(records.Get(w.t.Context(), h.instance.ID)).Record != nil })
 		}
 	}
-	r := w.anyReplica()
-	w.tell("%s restarts", r.Config.Replica)
-	w.start(r)
+	for _, r := range replicas {
+		w.tell("%s restarts", r.Config.Replica)
+		w.start(r)
+	}
 	w.settle()
 }
 

@@ -16,9 +16,17 @@ var corrected = map[string]string{
 	"server limits.ec2Rate defaults to 8":         "three replicas could use 24 of an account's 20; they now share limits.ec2Budget, which is 8",
 	"kubelet-ca-agent --timeout defaults to 2m0s": waitedForNothing,
 	"agent timeout defaults to 2m0s":              waitedForNothing,
+
+	"kubelet-ca enable --api-server defaults to false":          leftOpen,
+	"kubelet-ca enable --controller-manager defaults to false":  leftOpen,
+	"kubelet-ca disable --api-server defaults to false":         leftOpen,
+	"kubelet-ca disable --controller-manager defaults to false": leftOpen,
 }
 
-const waitedForNothing = "a kubelet that could ask for itself waited two minutes for a server that it could not reach"
+const (
+	waitedForNothing = "a kubelet that could ask for itself waited two minutes for a server that it could not reach"
+	leftOpen         = "plain enable left kube-apiserver unverified, and let any approver get any name signed"
+)
 
 // Keep fails the test for each line of a released list that today's lines lack. New lines are fine.
 func Keep(t testing.TB, list string, today ...[]string) {

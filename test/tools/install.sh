@@ -146,6 +146,7 @@ bench)
   cluster
   debian /usr/bin/time time
   gotools cfssl
+  releases
   ;;
 *) die "usage: install.sh lint|compat|e2e|hosts|bench" ;;
 esac

@@ -39,7 +39,7 @@ type Environment struct {
 	ProbeMachine func(ctx context.Context, address string) ([]*x509.Certificate, error)
 	Kubernetes   kubernetes.Interface
 	Dynamic      dynamic.Interface
-	// SimulatedKubelets lets admins probe loopback, at any port.
+	// SimulatedKubelets lets the server probe loopback, at any port.
 	SimulatedKubelets bool
 	// JoinSweep is how often the records of ended instances are removed.
 	JoinSweep time.Duration

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -24,6 +25,8 @@ const (
 	concurrentReads = 32
 	// nodesPerRead is about how many Nodes the API server lists for the price of finding one by its name.
 	nodesPerRead = 4
+	// stormAt is how many different machines must be waiting to count as a storm.
+	stormAt = 32
 )
 
 // departures are the Nodes that were deleted lately, by name. The zero value is ready to use.
@@ -57,8 +60,9 @@ func (d *departures) all() []policy.NodeTrace {
 }
 
 func traceOf(n *fleet.Node) policy.NodeTrace {
+	latest := func(times ...time.Time) time.Time { return slices.MaxFunc(times, time.Time.Compare) }
 	return policy.NodeTrace{
-		Name: n.Name, Ready: !n.ReadySince.IsZero(), LastUsed: slices.MaxFunc([]time.Time{n.Created, n.ReadySince, n.LastHeard}, time.Time.Compare),
+		Name: n.Name, Ready: !n.ReadySince.IsZero(), Since: latest(n.Created, n.ReadySince), LastUsed: latest(n.Created, n.ReadySince, n.LastHeard),
 		ControlPlane: n.ControlPlane, MachineID: n.InstanceID, Addresses: n.Dialled(),
 	}
 }
@@ -95,11 +99,8 @@ func (v *View) TracesAfresh(ctx context.Context, machines machine.List) (map[str
 		namesOf[m.ID] = v.namesFor(m)
 		all = append(all, namesOf[m.ID]...)
 	}
-	read := v.readEach
-	if len(machines) > 1 && len(all)*nodesPerRead > len(v.nodes.ListKeys()) {
-		read = v.readAll
-	}
-	nodes, err := read(ctx, all)
+	all = slices.Compact(slices.Sorted(slices.Values(all)))
+	nodes, err := v.read(ctx, all, len(namesOf))
 	if err != nil {
 		return nil, err
 	}
@@ -128,6 +129,33 @@ func (v *View) TracesAfresh(ctx context.Context, machines machine.List) (map[str
 	return traces, nil
 }
 
+// read returns at least those Nodes that have any of the names of so many machines, in the cheapest way.
+func (v *View) read(ctx context.Context, names []string, machines int) (map[string]fleet.Node, error) {
+	if machines == 1 {
+		return v.readEach(ctx, names)
+	}
+	known := v.nodes.ListKeys()
+	if len(names)*nodesPerRead > len(known) {
+		return v.readAll(ctx)
+	}
+	// A large cluster's storm leaves the forms of name that none of its Nodes has to the watch, as any other name is left.
+	if machines >= stormAt {
+		inUse := map[string]bool{}
+		for _, name := range known {
+			inUse[formOf(name)] = true
+		}
+		names = slices.DeleteFunc(names, func(name string) bool { return !inUse[formOf(name)] })
+	}
+	return v.readEach(ctx, names)
+}
+
+// formOf returns what the names of different machines have in common: ip-10-0-0-1.example has the form ip.example.
+func formOf(name string) string {
+	label, domain, _ := strings.Cut(name, ".")
+	kind := label[:strings.IndexAny(label+"-", "-0123456789")]
+	return kind + "." + domain
+}
+
 func (v *View) readEach(ctx context.Context, names []string) (map[string]fleet.Node, error) {
 	var mu sync.Mutex
 	nodes := map[string]fleet.Node{}
@@ -147,7 +175,7 @@ func (v *View) readEach(ctx context.Context, names []string) (map[string]fleet.N
 	return nodes, reads.Wait()
 }
 
-func (v *View) readAll(ctx context.Context, _ []string) (map[string]fleet.Node, error) {
+func (v *View) readAll(ctx context.Context) (map[string]fleet.Node, error) {
 	list, err := fleet.List(ctx, v.API.Client)
 	nodes := make(map[string]fleet.Node, len(list))
 	for _, node := range list {

@@ -37,8 +37,8 @@ type Ledger struct {
 	Now      func() time.Time
 
 	looks map[spell]look
-	// earlier has the records that there were when the term began, which saves a write for each.
-	earlier map[string]joined.Entry
+	// earlier has when each name's machine was last recorded before the term began, so that a new leader need not look every Node up.
+	earlier map[string]time.Time
 }
 
 // A look is how far the ledger has got with a Node.
@@ -61,18 +61,17 @@ func (l *Ledger) RecordNodes(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if l.earlier == nil {
-		listing, err := l.Records.List(ctx)
-		if err != nil {
-			return err
-		}
-		l.earlier = listing.Entries
+	if err := l.readEarlier(ctx); err != nil {
+		return err
 	}
 	var mu sync.Mutex
 	looks, writes, now := map[spell]look{}, make(chan struct{}, concurrentWrites), l.Now()
 	var group errgroup.Group
 	group.SetLimit(concurrentLookUps)
 	for _, node := range l.Cluster.Traces() {
+		if !node.Deleted && l.earlier[node.Name].After(node.Since) {
+			continue
+		}
 		group.Go(func() (err error) {
 			key := spell{node.Name, node.Ready, node.Deleted}
 			last := l.looks[key]
@@ -94,6 +93,23 @@ func (l *Ledger) RecordNodes(ctx context.Context) error {
 	err = group.Wait()
 	l.looks = looks
 	return err
+}
+
+func (l *Ledger) readEarlier(ctx context.Context) error {
+	if l.earlier != nil {
+		return nil
+	}
+	listing, err := l.Records.List(ctx)
+	if err != nil {
+		return err
+	}
+	l.earlier = map[string]time.Time{}
+	for _, entry := range listing.Entries {
+		if record := entry.Record; record.At.After(l.earlier[record.Node]) {
+			l.earlier[record.Node] = record.At
+		}
+	}
+	return nil
 }
 
 // machineOf returns nil for a Node whose machine is too new to list, has stopped, or is in another inventory.
@@ -120,9 +136,6 @@ func (l *Ledger) machineOf(ctx context.Context, node *policy.NodeTrace, owns fun
 }
 
 func (l *Ledger) record(ctx context.Context, m *machine.Machine, node *policy.NodeTrace, writes chan struct{}) (done bool, _ error) {
-	if _, recorded := l.earlier[m.ID]; recorded {
-		return true, nil
-	}
 	writes <- struct{}{}
 	defer func() { <-writes }()
 	err := l.Records.Put(ctx, joined.Entry{Machine: m.ID}, &policy.JoinRecord{Node: node.Name, At: l.Now()})
@@ -143,6 +156,10 @@ func (l *Ledger) Sweep(ctx context.Context) error {
 	var group errgroup.Group
 	group.SetLimit(concurrentLookUps)
 	for _, entry := range listing.Entries {
+		// It can wait until its Node has gone, which saves asking about every running instance.
+		if node, _ := l.Cluster.Node(entry.Record.Node); node.InstanceID == entry.Machine {
+			continue
+		}
 		group.Go(func() error {
 			presence := l.Machines.PresenceOf(ctx, entry.Machine, "")
 			if presence != machine.Gone && (presence != machine.Unlisted || l.Now().Sub(entry.Record.At) < unlistedAfter) {

@@ -105,7 +105,7 @@ func (s *Steps) probeKubelets(ctx context.Context, plan *pb.Plan) (serving []fle
 	plan.Kubelets = &pb.KubeletCount{Total: plans.Count(len(nodes))}
 	var silent []fleet.ProbeResult
 	for range 2 {
-		results := (fleet.Survey{}).Run(ctx, nodes)
+		results := (fleet.Survey{Dial: s.DialKubelet}).Run(ctx, nodes)
 		silent, nodes = nil, nil
 		for _, seen := range results {
 			if seen.Unreachable() {

@@ -36,7 +36,9 @@ type Steps struct {
 	Signer   *issuance.Signer
 	// Replicas returns the live replicas. It always includes this one, even with an error.
 	Replicas func(context.Context) ([]replica.Status, error)
-	Now      func() time.Time
+	// DialKubelet returns what is served at a Node's address.
+	DialKubelet func(ctx context.Context, address string) ([]*x509.Certificate, error)
+	Now         func() time.Time
 }
 
 // Promote makes a CA the one that signs, once every replica can sign with it and every verifier would accept it.

@@ -85,7 +85,7 @@ func TestRequestsThatWaitTogetherShareTheirReadsAndEachGetsItsOwnAnswer(t *testi
 		asking.Go(func() {
 			_, err := c.Issue(node.Credentials, client.Request{})
 			if refused, is := errors.AsType[*client.Refusal](err); is {
-				got[i] = string(refused.Reason)
+				got[i] = refused.Reason
 			} else if err != nil {
 				got[i] = err.Error()
 			}

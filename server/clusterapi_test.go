@@ -222,3 +222,24 @@ func TestNoRangeAnswersForAMachineThatWasDeleted(t *testing.T) {
 	m.Config.Machines.ClusterAPI = clusterapi.Config{}
 	m.lead().want("issued", "asked", "192.0.2.1")
 }
+
+func TestADeletedMachinesNameStaysOutOfTheRangesWhileItHasANodeOrIsDenied(t *testing.T) {
+	t.Parallel()
+	m := newManagement(t, "v1beta2", "machines: {ranges: [{nodeNames: ['*'], cidrs: [192.0.2.0/24]}]}")
+	m.add("stays", "", "192.0.2.9")
+	m.lead()
+	for i, name := range []string{"registered", "denied", "gone"} {
+		address := fmt.Sprint("192.0.2.", i+1)
+		m.add("m-"+name, "", name, address)
+		m.want("issued", name, address)
+		expect.OK(t, m.api.Dynamic.Tracker().Delete(m.machines, "default", "m-"+name))
+	}
+	m.deny("m-denied")
+	m.list("registered")
+	m.Advance(61 * 24 * time.Hour)
+	m.lead()
+	expect.Eventually(t, func() error { return expect.True(m.recordOf("gone").Empty(), "the record to go") })
+	m.lead().list("denied")
+	m.want("denied NODE_DENIED", "denied", "denied")
+	m.want("waiting MACHINE_NOT_LISTED", "registered", "registered")
+}

@@ -47,6 +47,9 @@ func TestAnInstanceThatHasBeenANodeNeedsAKeyForGood(t *testing.T) {
 		c.wantKeyAskedFor(node)
 		testpki.Must(c.Issue(node.Credentials, client.Request{Held: []client.KeyPair{keys[node.ID]}}))
 	}
+	c.deny(machine.FirstLabel(underDHCP.PrivateDNSName) + ".dhcp.example")
+	_, err := c.Issue(underDHCP.Credentials, client.Request{Held: []client.KeyPair{keys[underDHCP.ID]}})
+	expect.Error(t, err, "NODE_DENIED")
 }
 
 func TestRequestsThatWaitTogetherShareTheirReadsAndEachGetsItsOwnAnswer(t *testing.T) {
@@ -130,4 +133,12 @@ func TestAWaiverThatCannotBeSpentGivesNothing(t *testing.T) {
 	full.Store(true)
 	_, err := c.Issue(node.Credentials, client.Request{})
 	expect.Error(t, err, "KUBERNETES_UNAVAILABLE")
+}
+
+func TestAnotherInstancesNodeCannotMakeANewOneSeemToHaveBeenANode(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	rogue, fresh := c.Launch(), c.Launch()
+	c.register(rogue.PrivateDNSName, corev1.ConditionTrue, 0, 0, at(fresh))
+	c.lead().MustIssue(fresh)
 }

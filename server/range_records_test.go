@@ -178,3 +178,42 @@ func TestARecordThatCannotBeReadClosesItsName(t *testing.T) {
 	c.want("waiting KUBERNETES_UNAVAILABLE", "rack1", "192.0.2.1")
 	expect.OK(t, expect.Contains(c.Log.String(), "is damaged, or from a newer release"))
 }
+
+func TestABarIsLiftedOnlyByWhatTheSameHolderTurnsOutToHaveDone(t *testing.T) {
+	t.Parallel()
+	for what, holderLeaves := range map[string]func(*cluster){
+		"a new Node of its name is elsewhere": func(c *cluster) {
+			c.deleteNode("rack1")
+			c.list("rack1", "192.0.2.9")
+		},
+		"it died only afterwards": func(c *cluster) {
+			c.editNode("rack1", func(node *corev1.Node) {
+				node.Status.Addresses = nil
+				node.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionUnknown, LastHeartbeatTime: metav1.Now()}}
+			})
+		},
+	} {
+		t.Run(what, func(t *testing.T) {
+			t.Parallel()
+			c := newRack(t)
+			c.list("rack666", "192.0.2.1")
+			c.awaitBars("rack666", 1)
+			holderLeaves(c)
+			c.want("waiting ADDRESS_HELD | does not inherit", "rack666", "192.0.2.1")
+		})
+	}
+}
+
+func TestABarLastsForAsLongAsItsNodeListsTheAddress(t *testing.T) {
+	t.Parallel()
+	c := newRack(t)
+	c.list("rack666", "192.0.2.1")
+	c.list("rack2", "192.0.2.1")
+	c.awaitBars("rack666", 1)
+	c.awaitBars("rack2", 1)
+	c.deleteNode("rack1")
+	c.Advance(c.Config.Lifetime + time.Hour)
+	c.list("rack2")
+	c.awaitBars("rack2", 0)
+	c.want("waiting ADDRESS_HELD | does not inherit", "rack666", "192.0.2.1")
+}

@@ -13,7 +13,9 @@ import (
 	k8stesting "k8s.io/client-go/testing"
 
 	"github.com/kubeletca/kubelet-ca/client"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
 
@@ -101,7 +103,7 @@ func TestATakeoverThatCannotBeStoredStillGetsNothing(t *testing.T) {
 	c := newRack(t)
 	c.deny(manyNodes(1000)...)
 	c.askForClient(token, "rack1")()
-	c.want("waiting KEYSET_UNAVAILABLE | took the name rack1 over", "rack1", "192.0.2.1")
+	c.want("waiting KEYSET_UNAVAILABLE | got a client certificate for the Node rack1", "rack1", "192.0.2.1")
 }
 
 func TestAWatchThatMissedADeletionDeniesNoRejoin(t *testing.T) {
@@ -157,4 +159,110 @@ func TestANewNodeDoesNotGetTheShortNameOfAnOlderOne(t *testing.T) {
 	c.list("rack1.dc.example", "rack1")
 	c.register("rack1", corev1.ConditionTrue, 0, 0)
 	c.lead().want("waiting ADDRESS_CONTESTED | Node rack1.dc.example", "rack1", "rack1")
+}
+
+func TestAMachineThatIsANodeGetsNothingUnderAnotherOfItsNames(t *testing.T) {
+	t.Parallel()
+	c := newMachines(t, "")
+	expect.OK(t, c.api.AcceptClients(c.CA.CertPEM()))
+	worker, controlPlane, underDHCP, renamed := c.Launch(), c.Launch(), c.Launch(), c.Launch()
+	c.register(worker.PrivateDNSName, corev1.ConditionTrue, time.Minute, 0, at(worker))
+	c.register(controlPlane.PrivateDNSName, corev1.ConditionUnknown, time.Minute, 0, labelControlPlane)
+	c.register(machine.FirstLabel(underDHCP.PrivateDNSName)+".dhcp.example", corev1.ConditionTrue, time.Minute, 0, at(underDHCP))
+	c.register(renamed.PrivateDNSName, corev1.ConditionUnknown, time.Minute, 0, at(renamed))
+	c.register(worker.ID, corev1.ConditionTrue, 0, 0, at(worker))
+	c.register(worker.ID+".other.example", corev1.ConditionTrue, 0, 0, providedBy(worker))
+	c.register("rogue", corev1.ConditionTrue, 2*time.Hour, 0, at(worker))
+	c.lead()
+	for _, node := range []testbed.Member{worker, controlPlane, underDHCP} {
+		c.want("waiting NODE_NAME_IN_USE | delete its old Node", node.ID, node.IP().String())
+		for _, alias := range []string{node.ID, node.ID + ".other.example"} {
+			_, err := c.Issue(node.Credentials, client.Request{Held: c.clientKey(alias)})
+			expect.Error(t, err, "KEY_PROOF_REQUIRED")
+		}
+	}
+	c.want("issued", worker.PrivateDNSName, worker.IP().String())
+	c.want("issued", renamed.ID, renamed.IP().String())
+	c.deleteNode(controlPlane.PrivateDNSName)
+	c.awaitNodes()
+	c.want("issued", controlPlane.ID, controlPlane.IP().String())
+}
+
+func TestTheNextLeaderDoesNotJudgeAnHonestRejoinAgain(t *testing.T) {
+	t.Parallel()
+	c := newRack(t)
+	c.setReady("rack1", corev1.ConditionUnknown)
+	c.askForClient(token, "rack1")()
+	c.want("issued", "rack1", "192.0.2.1")
+	c.setReady("rack1", corev1.ConditionTrue) // by a clock that is a minute slow
+	c.lead().want("issued", "rack1", "192.0.2.1")
+
+	// Nor once the note has gone, if the request is still there.
+	c.Advance(26 * time.Hour)
+	c.lead()
+	expect.Eventually(t, func() error { return expect.True(c.recordOf("rack1").Judged.IsZero(), "the note to go") })
+	c.lead().want("issued", "rack1", "192.0.2.1")
+}
+
+func TestAThiefsSecondRequestDoesNotHideItsFirst(t *testing.T) {
+	t.Parallel()
+	c := newRack(t)
+	c.deny(manyNodes(1000)...) // so that the takeover stays pending
+	c.askForClient(token, "rack1")()
+	c.want("waiting KEYSET_UNAVAILABLE", "rack1", "192.0.2.1")
+	c.setReady("rack1", corev1.ConditionFalse)
+	c.askForClient(token, "rack1")()
+	c.want("waiting KEYSET_UNAVAILABLE", "rack1", "192.0.2.1")
+}
+
+func TestNothingIsIssuedWhileATokensRequestCannotBeJudged(t *testing.T) {
+	t.Parallel()
+	c := newMetal(t, "machines: {static: [{name: gpu1}]}")
+	down := c.failWhile("list", "nodes")
+	down.Store(true)
+	c.register("gpu1", corev1.ConditionTrue, time.Minute, 0)
+	c.askForClient(token, "gpu1")()
+	c.Start()
+	c.want("waiting KUBERNETES_UNAVAILABLE", "gpu1", "gpu1")
+	down.Store(false)
+	c.rpc = c.Admin()
+	c.awaitNodes()
+	c.want("denied NODE_DENIED", "gpu1", "gpu1")
+}
+
+func TestTakeoversLeaveRoomForAnOperatorsDenials(t *testing.T) {
+	t.Parallel()
+	c := newMetal(t, rackRange)
+	for _, name := range manyNodes(201) {
+		c.register(name, corev1.ConditionTrue, time.Minute, 0)
+		c.askForClient(token, name)()
+	}
+	c.lead()
+	expect.Eventually(t, func() error { return expect.Contains(c.Log.String(), "200 names are denied for takeovers already") })
+	c.deny(longNames("rack", 1)...)
+}
+
+func TestToDenyANameThatWasTakenOverFreesNoAddress(t *testing.T) {
+	t.Parallel()
+	c := newRack(t)
+	c.list("rack666", "192.0.2.1")
+	c.awaitBars("rack666", 1)
+	c.askForClient(token, "rack1")()
+	c.want("denied NODE_DENIED", "rack1", "192.0.2.1")
+	c.deny("rack1")
+	c.list("rack1", "192.0.2.9")
+	c.want("waiting ADDRESS_HELD | held by the node rack1", "rack666", "192.0.2.1")
+	c.deleteNode("rack1")
+	c.awaitNodes()
+	c.want("waiting ADDRESS_HELD | does not inherit", "rack666", "192.0.2.1")
+}
+
+func TestObserveModeDeniesNoName(t *testing.T) {
+	t.Parallel()
+	c := newMetal(t, "{machines: {static: [{name: gpu1}]}, csr: {mode: observe}}")
+	c.register("gpu1", corev1.ConditionTrue, time.Minute, 0)
+	c.askForClient(token, "gpu1")()
+	c.lead().file("gpu1", "gpu1")
+	expect.Eventually(t, func() error { return expect.Contains(c.Log.String(), "would issue") })
+	c.wantOrders("denied [], waived []")
 }

@@ -6,6 +6,7 @@ package machine
 
 import (
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -27,6 +28,8 @@ type Machine struct {
 	DefaultName string
 	// AssignedNames are the node names that follow from what the provider itself gave the machine.
 	AssignedNames []string
+	// AssignedLabel matches the first label of any name that its provider assigns, to it or to another. It may be nil.
+	AssignedLabel *regexp.Regexp
 	// ChosenNames are node names that a person gave it, such as with a tag. They are trusted less.
 	ChosenNames []string
 	// DNSNames are in each certificate that an agent gets for it, whatever its node name.
@@ -57,6 +60,17 @@ const (
 
 // NodeNames returns every name under which the machine may be a Node.
 func (m *Machine) NodeNames() []string { return slices.Concat(m.AssignedNames, m.ChosenNames) }
+
+// HasAssignedLabel reports whether a name, whatever its domain, begins with a label that the provider gave to this machine.
+func (m *Machine) HasAssignedLabel(name string) bool {
+	return m.AssignedLabel != nil && slices.Contains(m.AssignedNames, FirstLabel(name))
+}
+
+// NamesAnother reports whether a name is of the kind that the provider assigns, and is not this machine's.
+func (m *Machine) NamesAnother(name string) bool {
+	label := FirstLabel(name)
+	return m.AssignedLabel != nil && m.AssignedLabel.MatchString(label) && !slices.Contains(m.AssignedNames, label)
+}
 
 // CheckNodeName refuses a name that is not one of the machine's.
 func (m *Machine) CheckNodeName(node string) error {

@@ -64,7 +64,7 @@ func checkAPIRequest(a *APIRequest) (CheckedRequest, error) {
 // GrantKubelet decides a kubelet's request. It grants exactly the names asked
 // for or none, because a kubelet that is given fewer asks again at once.
 func (p *Policy) GrantKubelet(m *machine.Machine, r CheckedRequest, facts *Facts) (Grant, error) {
-	if err := facts.Orders.CheckDenied(m.OrderNames()); err != nil {
+	if err := facts.Orders.CheckMachine(m); err != nil {
 		return Grant{}, err
 	}
 	if err := m.CheckNodeName(r.node); err != nil {

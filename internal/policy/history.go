@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
 
@@ -42,7 +43,8 @@ type JoinRecord struct {
 
 // A NodeTrace is what a Node object, present or lately deleted, shows of who has used its name.
 type NodeTrace struct {
-	Name string
+	Name    string
+	Created time.Time
 	// LastUsed is the latest sign of a kubelet: the Node's creation, its turning Ready, or a report of its status.
 	LastUsed time.Time
 	// Since is the later of the first two. Another machine that takes the Node over moves it.
@@ -57,9 +59,7 @@ type NodeTrace struct {
 
 // UsedBy tells a machine's own Node from one that an earlier or another holder of the name has.
 func (n *NodeTrace) UsedBy(m *machine.Machine) bool {
-	hasAddress := slices.ContainsFunc(n.Addresses, func(addr netip.Addr) bool {
-		return slices.Contains(m.Primary, addr) || slices.Contains(m.Secondary, addr)
-	})
+	hasAddress := n.listsAddressOf(m)
 	switch {
 	case n.LastUsed.Before(m.FirstStart):
 		return false
@@ -68,6 +68,35 @@ func (n *NodeTrace) UsedBy(m *machine.Machine) bool {
 	case slices.Contains(m.ChosenNames, n.Name):
 		return hasAddress || n.MachineID == "" // the name may have been moved from a machine that still runs
 	}
-	// A token lets a kubelet have any name. Another network may reuse the address.
-	return hasAddress && n.MachineID == ""
+	// A token lets a kubelet have any name. Another network may reuse the address, and another machine's Node may lie about it.
+	return hasAddress && n.MachineID == "" && !m.NamesAnother(n.Name)
+}
+
+func (n *NodeTrace) listsAddressOf(m *machine.Machine) bool {
+	return slices.ContainsFunc(n.Addresses, func(addr netip.Addr) bool {
+		return slices.Contains(m.Primary, addr) || slices.Contains(m.Secondary, addr)
+	})
+}
+
+// CheckOnlyNode refuses one of a machine's names while it is in use under another. A token can be traded for any
+// of them, and each gets the machine's addresses. Of two such Nodes the older counts, since the API server dates them.
+func CheckOnlyNode(m *machine.Machine, name string, nodes []NodeTrace) error {
+	own := slices.IndexFunc(nodes, func(n NodeTrace) bool { return n.Name == name && !n.Deleted })
+	for _, n := range nodes {
+		inUse := !n.Deleted && (n.Ready || n.ControlPlane) && n.UsedBy(m)
+		older := own < 0 || n.Created.Before(nodes[own].Created)
+		if n.Name != name && inUse && older && n.isNamedFor(m) {
+			return refusal.New(refusal.NodeNameInUse, "%s is already the Node %s, so it gets nothing as %s", m.ID, n.Name, name).
+				Advise("If you have renamed the node, delete its old Node.")
+		}
+	}
+	return nil
+}
+
+// isNamedFor needs the name, which no worker can choose for its own Node. The address tells apart machines that share a name.
+func (n *NodeTrace) isNamedFor(m *machine.Machine) bool {
+	if slices.Contains(m.NodeNames(), n.Name) {
+		return len(n.Addresses) == 0 || n.listsAddressOf(m)
+	}
+	return m.HasAssignedLabel(n.Name) && n.listsAddressOf(m)
 }

@@ -43,7 +43,7 @@ func (p *Policy) checkCaller(m *machine.Machine, sources []netip.Addr, facts *Fa
 	if err := p.checkSource(m, sources); err != nil {
 		return err
 	}
-	return facts.Orders.CheckDenied(m.OrderNames())
+	return facts.Orders.CheckMachine(m)
 }
 
 func (p *Policy) grantServing(m *machine.Machine, r Request, facts *Facts) (Grant, error) {

@@ -72,10 +72,13 @@ func checkKey(m *machine.Machine, r Request, evidence *Evidence, facts *Facts) (
 // isClientOf also accepts the machine's Node under a domain that the inventory does not know, such as DHCP's.
 // The Node's own word is not enough for that, since any worker could list the machine's address.
 func (k HeldKey) isClientOf(m *machine.Machine, nodes []NodeTrace) bool {
+	if CheckOnlyNode(m, k.Node, nodes) != nil {
+		return false
+	}
 	if slices.Contains(m.NodeNames(), k.Node) {
 		return true
 	}
-	return slices.Contains(m.AssignedNames, machine.FirstLabel(k.Node)) &&
+	return m.HasAssignedLabel(k.Node) &&
 		slices.ContainsFunc(nodes, func(n NodeTrace) bool { return n.Name == k.Node && n.UsedBy(m) })
 }
 

@@ -32,6 +32,9 @@ const takenOver = "takeover by "
 // Takeover is the denial of a name for which requester got a client certificate while its node was in use.
 func Takeover(node, requester string) Order { return Order{Node: node, By: takenOver + requester} }
 
+// IsTakeover reports whether the server made a denial itself.
+func (o Order) IsTakeover() bool { return strings.HasPrefix(o.By, takenOver) }
+
 // CheckDenied refuses a node that is denied under any of its names.
 func (o Orders) CheckDenied(names []string) error {
 	i := slices.IndexFunc(o.Denied, func(order Order) bool { return slices.Contains(names, order.Node) })
@@ -46,13 +49,24 @@ func (o Orders) CheckDenied(names []string) error {
 	return refusal.New(refusal.NodeDenied, "an operator has denied certificates to %s", node)
 }
 
+// CheckMachine refuses a machine that is denied. Its Node may have a domain that no source knows, such as DHCP's, and a denial by that name counts too.
+func (o Orders) CheckMachine(m *machine.Machine) error {
+	names := m.OrderNames()
+	for _, order := range o.Denied {
+		if m.HasAssignedLabel(order.Node) {
+			names = append(names, order.Node)
+		}
+	}
+	return o.CheckDenied(names)
+}
+
 // Denies reports whether an operator has denied a node by that name. A takeover does not count:
 // whoever has a token could cause one, in order to take the node's addresses from it.
 func (o Orders) Denies(node string) bool { return o.has(node, false) }
 
 func (o Orders) has(node string, takeover bool) bool {
 	return slices.ContainsFunc(o.Denied, func(order Order) bool {
-		return order.Node == node && strings.HasPrefix(order.By, takenOver) == takeover
+		return order.Node == node && order.IsTakeover() == takeover
 	})
 }
 

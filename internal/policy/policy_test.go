@@ -235,7 +235,7 @@ func TestKeyProof(t *testing.T) {
 		"that key, with no such Node":          {holds(policy.HeldKey{Node: byDHCP, Client: true}), refused},
 		"the key of a Node that claims its ID": {both(node(policy.NodeTrace{Name: "rogue", LastUsed: after, MachineID: id}), holds(policy.HeldKey{Node: "rogue", Client: true})), refused},
 		"no API ever":                          {func(s *scene) { s.evidence.Nodes, s.evidence.View = nil, policy.NoCluster }, policy.KeySkipped},
-		"its client key":                       {holds(policy.HeldKey{Node: "ip-10-0-0-1", Client: true}), policy.KeyClient},
+		"its client key":                       {holds(policy.HeldKey{Node: id, Client: true}), policy.KeyClient},
 		"another node's client key":            {holds(policy.HeldKey{Node: "ip-10-0-0-9", Client: true, Names: byID}), refused},
 		"its serving key":                      {holds(policy.HeldKey{Node: "old-name", Names: byID}), policy.KeyServing},
 		"its serving key from a CSR":           {holds(policy.HeldKey{Node: name, IssuedAt: after}), policy.KeyServing},

@@ -12,6 +12,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/host/task"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 )
 
@@ -30,7 +31,11 @@ func (r *Rollout) PlanEnable(ctx context.Context) (*Plan, error) {
 		return nil, err
 	}
 	jobs := planCertificates(plan, task.Enable, slices.DeleteFunc(kubelets, func(k kubelet) bool { return k.verdict == probe.OK }), trials, roots)
-	refused := slices.DeleteFunc(slices.Sorted(maps.Keys(trials)), func(node string) bool { return trials[node].GetReason() == "" })
+	// A denied node is meant to have no signer. If it counted, one hostile worker could keep the other signer on.
+	refused := slices.DeleteFunc(slices.Sorted(maps.Keys(trials)), func(node string) bool {
+		reason := trials[node].GetReason()
+		return reason == "" || reason == string(refusal.NodeDenied)
+	})
 	// An upgrade would put a refused node in store mode, and it would have no other signer to turn to.
 	forEveryNode := func(what string, wanted bool, add func(context.Context, *Plan, bool) error) func() error {
 		return func() error {

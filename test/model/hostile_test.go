@@ -122,8 +122,27 @@ func (w *world) tokenTakesOver() {
 	w.rogueLists(h.address)
 	w.rogueAsks()
 	w.report(h, corev1.ConditionTrue)
-	w.follow(h, w.ask(h.itself(), h.name, h.name, h.address))
 	w.serve(h)
+}
+
+// tokenTakesAnotherName joins as a Ready instance, under a name of its that its Node does not have.
+func (w *world) tokenTakesAnotherName() {
+	h := w.anyHost(func(h *host) bool { return h.source == machine.AWS && h.ready })
+	if h == nil {
+		return
+	}
+	alias := pick(w, []string{h.instance.ID, machine.FirstLabel(h.name), h.instance.ID + ".other.example"})
+	w.tell("a token joins as %s, which is %s", alias, h.name)
+	key := w.useToken(alias)
+	if w.oneIn(2) {
+		w.editNode(alias, func(node *corev1.Node) { w.setStatus(node, corev1.ConditionTrue, h.address) })
+	}
+	thief := caller{who: "the token's holder"}
+	w.ask(thief, alias, h.address)
+	w.issue(thief, w.anyReplica(), h, key)
+	w.serve(h)
+	w.deleteNode(alias)
+	w.settle()
 }
 
 // tokenRegisters joins under a name that no Node has.

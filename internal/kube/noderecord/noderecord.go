@@ -40,8 +40,8 @@ type Record struct {
 	Barred map[netip.Addr]Bar `json:"barred,omitempty"`
 	// Former is set if the name has been that of a machine whose source may forget it.
 	Former *Former `json:"former,omitempty"`
-	// Takeover is when the last request was made by which someone took the name over. The name has been denied for it.
-	Takeover time.Time `json:"takeover,omitzero"`
+	// Judged is when the last request was made by which someone else got a client certificate for the name's Node. If that was a takeover, the name has been denied.
+	Judged time.Time `json:"judged,omitzero"`
 
 	stored          bool
 	resourceVersion string
@@ -62,12 +62,12 @@ type Former struct {
 	Seen time.Time `json:"seen"`
 }
 
-// TakeoverMemory is how long a Takeover is kept. Kubernetes has deleted its request by then.
-const TakeoverMemory = 25 * time.Hour
+// JudgedMemory is how long Judged is kept. Kubernetes has deleted its request by then.
+const JudgedMemory = 25 * time.Hour
 
 // Empty reports whether a record says nothing.
 func (r *Record) Empty() bool {
-	return len(r.Certified)+len(r.Barred) == 0 && r.Former == nil && r.Takeover.IsZero()
+	return len(r.Certified)+len(r.Barred) == 0 && r.Former == nil && r.Judged.IsZero()
 }
 
 // A Store is the records in the servers' namespace.

@@ -53,6 +53,9 @@ func (i *Inventory) bar(record *noderecord.Record, h hold.Hold, terms machine.Te
 
 // lifted reports whether the holder has turned out to be the one in the wrong: it is denied, or it had moved or died already and its Node lagged.
 func (i *Inventory) lifted(addr netip.Addr, bar noderecord.Bar, terms machine.Terms) bool {
+	if terms.TakenOver(bar.Holder) {
+		return false
+	}
 	if terms.Denied(bar.Holder) {
 		return true
 	}

@@ -19,6 +19,9 @@ import (
 // maxWaiver keeps a typing error from switching the key proof off for good.
 const maxWaiver = 7 * 24 * time.Hour
 
+// maxTakeovers leaves most of the room for denials to the operator, since a token can cause any number.
+const maxTakeovers = 200
+
 func checkTargets(nodes []string, all bool) error {
 	if all == (len(nodes) > 0) {
 		return refusal.New(refusal.BadRequest, "name some nodes, or all, but not both")
@@ -90,7 +93,8 @@ func (s *Service) DenyNodes(ctx context.Context, request *pb.DenyNodesRequest) (
 	}
 	plan, err := s.change(ctx, audit.Change{Action: "deny", Nodes: nodes}, request.GetOptions(), func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
 		next.Orders.Allowed = without(next.Orders.Allowed, nodes)
-		next.Orders.Denied = without(next.Orders.Denied, nodes)
+		// A takeover stays beside the denial, since it keeps the node's addresses from the thief.
+		next.Orders.Denied = slices.DeleteFunc(next.Orders.Denied, func(o policy.Order) bool { return slices.Contains(nodes, o.Node) && !o.IsTakeover() })
 		for _, node := range nodes {
 			next.Orders.Denied = append(next.Orders.Denied, policy.Order{Node: node, By: recordOf(ctx).Caller})
 		}
@@ -109,9 +113,12 @@ func (s *Service) DenyTakenOver(ctx context.Context, node, requester string) err
 	ctx = context.WithValue(ctx, recordKey{}, record)
 	_, err := s.change(ctx, audit.Change{Action: "deny", Nodes: []string{node}}, nil, func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
 		next.Orders.Allowed = without(next.Orders.Allowed, []string{node})
-		if next.Orders.CheckDenied([]string{node}) == nil {
-			next.Orders.Denied = append(next.Orders.Denied, policy.Takeover(node, requester))
+		others := slices.DeleteFunc(slices.Clone(next.Orders.Denied), func(o policy.Order) bool { return !o.IsTakeover() || o.Node == node })
+		if len(others) >= maxTakeovers {
+			return refusal.New(refusal.StepNotPossible, "%d names are denied for takeovers already", maxTakeovers).Advise("Delete the token, and lift those that are no real node's.")
 		}
+		next.Orders.Denied = slices.DeleteFunc(next.Orders.Denied, func(o policy.Order) bool { return o.Node == node && o.IsTakeover() })
+		next.Orders.Denied = append(next.Orders.Denied, policy.Takeover(node, requester))
 		plan.Summary = plans.Text("deny " + node + ", since " + requester + " got a client certificate for that name while its node was in use")
 		return nil
 	})

@@ -82,7 +82,7 @@ func (s *Service) instanceToRejoin(ctx context.Context, node string, orders poli
 	case err != nil:
 		return nil, err
 	}
-	if err := orders.CheckDenied(m.OrderNames()); err != nil && duration > 0 {
+	if err := orders.CheckMachine(m); err != nil && duration > 0 {
 		return nil, refusal.From(err).Advise("Lift that first, with `kubelet-ca nodes allow NODE`.")
 	}
 	return m, nil

@@ -40,7 +40,7 @@ func TestWhatWasKnownOutlastsARestart(t *testing.T) {
 		v := newView(failing(fakeAPI(nil), "*", errors.New("connection refused")), file)
 		expect.Error(t, v.makeContact(t.Context()), "connection refused")
 		nodes := v.LastKnown(&machine.Machine{AssignedNames: []string{"a", "b"}})
-		expect.Equal(t, nodes, []policy.NodeTrace{{Name: "a", LastUsed: registered(), Since: registered(), Ready: true}})
+		expect.Equal(t, nodes, []policy.NodeTrace{{Name: "a", Created: registered(), LastUsed: registered(), Since: registered(), Ready: true}})
 		expect.OK(t, expect.True(!v.BeforeTheCluster(), "the cluster to count as known"))
 		expect.OK(t, expect.True(len(v.ClientCAs()) == 1 && v.ClientCAs()[0].Equal(clientCA.Cert), "the client CA"))
 		facts := v.Facts(policy.Orders{}, time.Now())

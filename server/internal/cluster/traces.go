@@ -62,7 +62,7 @@ func (d *departures) all() []policy.NodeTrace {
 func traceOf(n *fleet.Node) policy.NodeTrace {
 	latest := func(times ...time.Time) time.Time { return slices.MaxFunc(times, time.Time.Compare) }
 	return policy.NodeTrace{
-		Name: n.Name, Ready: !n.ReadySince.IsZero(), Since: latest(n.Created, n.ReadySince), LastUsed: latest(n.Created, n.ReadySince, n.LastHeard),
+		Name: n.Name, Created: n.Created, Ready: !n.ReadySince.IsZero(), Since: latest(n.Created, n.ReadySince), LastUsed: latest(n.Created, n.ReadySince, n.LastHeard),
 		ControlPlane: n.ControlPlane, MachineID: n.InstanceID, Addresses: n.Dialled(),
 	}
 }
@@ -135,7 +135,7 @@ func (v *View) read(ctx context.Context, names []string, machines int) (map[stri
 		return v.readEach(ctx, names)
 	}
 	known := v.nodes.ListKeys()
-	if len(names)*nodesPerRead > len(known) {
+	if machines*nodesPerRead > len(known) {
 		return v.readAll(ctx)
 	}
 	// A large cluster's storm leaves the forms of name that none of its Nodes has to the watch, as any other name is left.

@@ -51,5 +51,11 @@ func (c *Controller) decide(ctx context.Context, request *certsv1.CertificateSig
 	decision, err := c.Machines.Decide(ctx, c.Policy, checked, facts, c.Mode == serverconfig.Observe)
 	record.MachineSource = decision.Source
 	record.Identify(decision.Machine)
-	return decision.Grant, err
+	if err == nil {
+		err = policy.CheckOnlyNode(decision.Machine, checked.NodeName(), c.Nodes.LastKnown(decision.Machine))
+	}
+	if err != nil {
+		return policy.Grant{}, err
+	}
+	return decision.Grant, nil
 }

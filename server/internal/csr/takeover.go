@@ -37,22 +37,25 @@ type Takeovers struct {
 	Now  func() time.Time
 
 	mu sync.Mutex
-	// judged has the verdict on each such request when it was first seen, which is before its certificate can change the Node. It is nil for an honest one.
-	judged map[string]*takeover
+	// judged has the verdict on each such request when it was first seen, which is before its certificate can change the Node.
+	judged map[string]*verdict
 	// early has the requests that came before the Nodes were listed.
 	early []*certsv1.CertificateSigningRequest
-	// pending has the approved ones that are not stored yet, by node name.
-	pending map[string]*takeover
+	// pending has the approved ones that concern a Node and are not stored yet, by its name.
+	pending map[string]*verdict
 	found   loop.Signal
 	// storing keeps a request and the loop from both storing one.
 	storing sync.Mutex
 }
 
-type takeover struct {
+// A verdict is what one request for a client certificate turned out to be.
+type verdict struct {
 	node, requester string
-	nodeUID         types.UID
 	at              time.Time
-	approved        bool
+	// overNode is set if the name had a Node already, and takeover if that was in use.
+	overNode, takeover bool
+	nodeUID            types.UID
+	approved           bool
 }
 
 func keyOf(request *certsv1.CertificateSigningRequest) string {
@@ -86,36 +89,37 @@ func (t *Takeovers) judgeEarly() bool {
 
 func (t *Takeovers) follow(request *certsv1.CertificateSigningRequest) {
 	if t.judged == nil {
-		t.judged = map[string]*takeover{}
-		t.pending = map[string]*takeover{}
+		t.judged = map[string]*verdict{}
+		t.pending = map[string]*verdict{}
 	}
-	verdict, known := t.judged[keyOf(request)]
+	v, known := t.judged[keyOf(request)]
 	if !known {
-		verdict = t.judge(request)
-		t.judged[keyOf(request)] = verdict
+		v = t.judge(request)
+		t.judged[keyOf(request)] = v
 	}
-	if verdict != nil && !verdict.approved && kube.Approved(request) {
-		verdict.approved = true
-		if other := t.pending[verdict.node]; other == nil || other.at.Before(verdict.at) {
-			t.pending[verdict.node] = verdict
-		}
-		t.found.Fire()
+	if !v.overNode || v.approved || !kube.Approved(request) {
+		return
 	}
+	v.approved = true
+	// A thief can make its next request look honest, so that must not replace a takeover.
+	if other := t.pending[v.node]; other == nil || (v.takeover && !other.takeover) || (v.takeover == other.takeover && other.at.Before(v.at)) {
+		t.pending[v.node] = v
+	}
+	t.found.Fire()
 }
 
-func (t *Takeovers) judge(request *certsv1.CertificateSigningRequest) *takeover {
-	name, made := subjectOf(request), request.CreationTimestamp.Time
-	node, exists := t.Nodes.Node(name)
-	wasReady := !node.ReadySince.IsZero() && node.ReadySince.Before(made)
-	switch {
-	case !exists || request.Spec.Username == policy.NodePrefix+name:
-		return nil
-	case t.Now().Sub(made) > noderecord.TakeoverMemory-time.Hour:
-		return nil // an operator may have lifted its denial, and the record of that is gone
-	case wasReady || (node.ControlPlane && node.Created.Before(made)):
-		return &takeover{node: name, requester: request.Spec.Username, nodeUID: node.UID, at: made}
+func (t *Takeovers) judge(request *certsv1.CertificateSigningRequest) *verdict {
+	v := &verdict{node: subjectOf(request), requester: request.Spec.Username, at: request.CreationTimestamp.Time}
+	// An operator may have lifted the denial for so old a request, and the note of that is gone.
+	tooOld := t.Now().Sub(v.at) > noderecord.JudgedMemory-time.Hour
+	node, exists := t.Nodes.Node(v.node)
+	if !exists || !node.Created.Before(v.at) || v.requester == policy.NodePrefix+v.node || tooOld {
+		return v
 	}
-	return nil
+	v.overNode = true
+	v.nodeUID = node.UID
+	v.takeover = node.ControlPlane || (!node.ReadySince.IsZero() && node.ReadySince.Before(v.at))
+	return v
 }
 
 // subjectOf reads a request as kube-controller-manager does, which accepts more than policy would.
@@ -131,13 +135,7 @@ func subjectOf(request *certsv1.CertificateSigningRequest) string {
 	return strings.TrimPrefix(parsed.Subject.CommonName, policy.NodePrefix)
 }
 
-func (t *Takeovers) forget(request *certsv1.CertificateSigningRequest) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	delete(t.judged, keyOf(request))
-}
-
-func (t *Takeovers) pendingFor(node string) *takeover {
+func (t *Takeovers) pendingFor(node string) *verdict {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.pending[node]
@@ -167,7 +165,7 @@ func (t *Takeovers) settle(ctx context.Context, node string) error {
 		return nil
 	}
 	if err := t.store(ctx, taken); err != nil {
-		return refusal.New(refusal.KeysetUnavailable, "%s took the name %s over, and the server could not store its denial", taken.requester, node).Because(err)
+		return refusal.New(refusal.KeysetUnavailable, "%s got a client certificate for the Node %s, and the server could not store what follows from that", taken.requester, node).Because(err)
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -177,22 +175,29 @@ func (t *Takeovers) settle(ctx context.Context, node string) error {
 	return nil
 }
 
-// store notes the request in the node's record, so that the next leader does not deny the name again once an operator has allowed it.
-func (t *Takeovers) store(ctx context.Context, taken *takeover) error {
-	record, err := t.Records.Get(ctx, taken.node)
-	if err != nil || !record.Takeover.Before(taken.at) {
+// store notes the request in the node's record, so that the next leader does not judge it again. By then
+// an operator may have allowed the name, or an honest node's slow clock may make it seem to have been Ready before.
+func (t *Takeovers) store(ctx context.Context, v *verdict) error {
+	record, err := t.Records.Get(ctx, v.node)
+	if err != nil || !record.Judged.Before(v.at) {
 		return err
 	}
-	// The watch may have lagged behind an operator who deleted the Node to make way for this very join.
-	node, exists, err := fleet.Read(ctx, t.Records.Client, taken.node)
-	if err != nil || !exists || node.UID != taken.nodeUID {
-		return err
+	if v.takeover {
+		if err := t.deny(ctx, v); err != nil {
+			return err
+		}
 	}
-	if err := t.Deny(ctx, taken.node, taken.requester); err != nil {
-		return err
-	}
-	record.Takeover = taken.at.UTC()
+	record.Judged = v.at.UTC()
 	return t.Records.Put(ctx, record)
+}
+
+// deny looks at the Node again, since the watch may have lagged behind an operator who deleted it to make way for this very join.
+func (t *Takeovers) deny(ctx context.Context, v *verdict) error {
+	node, exists, err := fleet.Read(ctx, t.Records.Client, v.node)
+	if err != nil || !exists || node.UID != v.nodeUID {
+		return err
+	}
+	return t.Deny(ctx, v.node, v.requester)
 }
 
 func (t *Takeovers) settleAll(ctx context.Context) (failure error) {
@@ -203,17 +208,23 @@ func (t *Takeovers) settleAll(ctx context.Context) (failure error) {
 	nodes := slices.Collect(maps.Keys(t.pending))
 	t.mu.Unlock()
 	for _, node := range nodes {
-		failure = cmp.Or(t.settle(ctx, node), failure)
+		if err := t.settle(ctx, node); err != nil {
+			failure = errors.Join(err, errors.Unwrap(err)) // a refusal does not show its cause
+		}
 	}
 	return failure
 }
 
-// prune ends the notes whose requests are gone.
+// prune forgets the requests that Kubernetes has deleted by now.
 func (t *Takeovers) prune(ctx context.Context) error {
+	gone := func(made time.Time) bool { return t.Now().Sub(made) > noderecord.JudgedMemory }
+	t.mu.Lock()
+	maps.DeleteFunc(t.judged, func(_ string, v *verdict) bool { return gone(v.at) })
+	t.mu.Unlock()
 	records, err := t.Records.List(ctx)
 	for _, record := range records {
-		if !record.Takeover.IsZero() && t.Now().Sub(record.Takeover) > noderecord.TakeoverMemory {
-			record.Takeover = time.Time{}
+		if !record.Judged.IsZero() && gone(record.Judged) {
+			record.Judged = time.Time{}
 			err = cmp.Or(t.Records.Put(ctx, record), err)
 		}
 	}

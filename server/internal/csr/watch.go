@@ -7,6 +7,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 )
 
 // pageSize is about 3 MB of requests.
@@ -55,6 +57,8 @@ func (w watcher) see(object any) (_ *certsv1.CertificateSigningRequest, ours boo
 	request, ok := object.(*certsv1.CertificateSigningRequest)
 	if ok {
 		w.Witness.see(request)
+	}
+	if ok && w.Mode != serverconfig.Observe {
 		w.Takeovers.see(request)
 	}
 	return request, ok && w.concerns(request)
@@ -80,7 +84,6 @@ func (w watcher) Update(object any) error {
 func (w watcher) Delete(object any) error {
 	if request, ok := object.(*certsv1.CertificateSigningRequest); ok {
 		w.waiting.remove(request)
-		w.Takeovers.forget(request)
 	}
 	return nil
 }

@@ -105,6 +105,16 @@ func TestEnableLeavesWhatWouldBreak(t *testing.T) {
 	expect.Equal(t, len(testpki.Must(r.api.CoreV1().Pods("kube-system").List(t.Context(), metav1.ListOptions{})).Items), 1)
 }
 
+func TestADeniedWorkerDoesNotKeepTheOtherSignerOn(t *testing.T) {
+	t.Parallel()
+	r := newRolling(t, "rack1", "shelf1")
+	const signerLeft = "controller-manager's signer, since the server would refuse shelf1"
+	left := func() string { return strings.Join(testpki.Must(r.PlanEnable(t.Context())).Left, "\n") }
+	expect.OK(t, expect.Contains(left(), signerLeft))
+	r.deny("shelf1")
+	expect.Equal(t, strings.Contains(left(), signerLeft), false)
+}
+
 func TestARolloutStopsAtTheFirstKubeletThatIsPutBack(t *testing.T) {
 	t.Parallel()
 	for failing, ran := range map[string]int{"rack1": 1, "rack2": 3} {

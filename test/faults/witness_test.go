@@ -6,8 +6,8 @@ import (
 	"cmp"
 	"context"
 	"net/http"
+	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -88,7 +88,10 @@ func (w *world) trySteal(r *replica) {
 	w.fleet.AskOnce(node, lab.ServerAddress(r.index))
 	if node.Err == nil {
 		w.T.Errorf("replica %d gave the certificate of the Ready node %s to a caller with only its AWS credentials", r.index, node.PrivateDNSName)
-	} else if why := node.Err.Error(); strings.Contains(why, "KEY_PROOF_REQUIRED") || strings.Contains(why, "KUBERNETES_UNAVAILABLE") {
+	} else if refusedAThief.MatchString(node.Err.Error()) {
 		r.refusedThiefAt.set(began)
 	}
 }
+
+// refusedAThief has the reasons for which a replica turns a thief away, with the API or without.
+var refusedAThief = regexp.MustCompile("KEY_PROOF_REQUIRED|KUBERNETES_UNAVAILABLE|KEYSET_UNAVAILABLE")

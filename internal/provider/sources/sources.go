@@ -205,7 +205,8 @@ type Decision struct {
 // Decide is the whole decision on a kubelet's request, for the server and for a preflight alike. A dry run takes no hold.
 func (s *Set) Decide(ctx context.Context, rules *policy.Policy, r policy.CheckedRequest, facts *policy.Facts, dryRun bool) (d Decision, err error) {
 	if d.Machine, d.Source, err = s.Find(ctx, r.NodeName()); err != nil {
-		return d, err
+		// A denial says more, and holds whether or not any source has the name.
+		return d, cmp.Or(facts.Orders.CheckDenied([]string{r.NodeName()}), err)
 	}
 	if s.Ranges != nil && !dryRun && s.inventory(d.Source).Forgets() {
 		if err := s.Ranges.Exclude(ctx, r.NodeName(), d.Machine, facts.Now); err != nil {

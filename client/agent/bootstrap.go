@@ -82,6 +82,10 @@ func (a *Agent) renewInTime(ctx context.Context, n *situation, found finding) er
 	}
 	ctx, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
+	if a.config.Timeout == 0 {
+		// After `kubeadm reset` the node has no key until its kubelet has started, so to wait would only hold that up.
+		n.lacksKey = func() { giveUp(errors.New("the node has none of its keys, and the kubelet must start to get one")) }
+	}
 	if a.config.Timeout == 0 && n.kubeletAsks {
 		go func(ctx context.Context) {
 			for wait := connectTimeout; sleep(ctx, wait) && !n.contact.answered.Load(); wait = probeEvery {

@@ -7,10 +7,14 @@ import (
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/kubeletca/kubelet-ca/client/agent"
 	"github.com/kubeletca/kubelet-ca/internal/config/agentconfig"
 	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
+	"github.com/kubeletca/kubelet-ca/internal/sim/kubesim"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 )
@@ -156,4 +160,14 @@ func TestOtherKubeletsWaitLonger(t *testing.T) {
 			expect.OK(t, h.bootstrap())
 		})
 	}
+}
+
+func TestAKubeletThatMustStartToGetAKeyDoesNotWaitForOne(t *testing.T) {
+	bed := testbed.New(t)
+	api := kubesim.New(&bed.Env)
+	h := newHost(t, bed.Start(), storeMode)
+	expect.OK(t, api.Tracker().Add(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: h.PrivateDNSName, CreationTimestamp: metav1.Now()}}))
+	h.config.Timeout = agentconfig.Default().Timeout
+	expect.Error(t, h.bootstrap(), "the kubelet must start to get one", "KEY_PROOF_REQUIRED")
+	h.wantStartableWithNoCertificate()
 }

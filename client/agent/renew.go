@@ -32,6 +32,10 @@ func (a *Agent) newClient(n *situation, maxAttempts int) (*client.Client, error)
 		Servers: a.config.Servers, ClusterName: a.config.ClusterName, Roots: roots, Pins: pins, AWS: a.env.AWS, Now: a.env.Now, MaxAttempts: maxAttempts,
 		Dial: n.dial,
 		OnRetry: func(cause error, delay time.Duration) {
+			if refused, ok := errors.AsType[*client.Refusal](cause); ok && refused.Reason == string(refusal.KeyProofRequired) && n.lacksKey != nil {
+				n.lacksKey()
+				return
+			}
 			a.log.Warn("waiting for a certificate", "why", cause.Error(), "retryIn", delay.Round(100*time.Millisecond).String())
 		},
 	})

@@ -19,6 +19,8 @@ import (
 // A situation is all that the agent knows at one moment. It is read anew each time,
 // since images write the kubelet's set-up late, and rewrite it.
 type situation struct {
+	// lacksKey, if set, is called when the server asks for a key that the node does not have.
+	lacksKey func()
 	setup    kubelet.Setup
 	mode     agentconfig.Mode
 	target   install.Target

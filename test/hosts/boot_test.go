@@ -46,6 +46,21 @@ func (c *cluster) joinWithPortClosed() {
 	c.first.Sh("iptables --wait --delete " + rule)
 }
 
+// resetAndRejoin takes a worker's keys away, as `kubeadm reset` does, while the server knows that it has been a Node.
+func (c *cluster) resetAndRejoin(node *vpc.Machine) {
+	c.Step("a worker with the agent is reset, and joins again")
+	before := servedSerial(node)
+	node.Sh("kubeadm reset --force")
+	c.first.Sh(kubectl + "delete node " + node.Name)
+	node.Join()
+	node.Until("journalctl --unit kubelet-ca-bootstrap", "the kubelet must start to get one")
+	c.awaitVerdict("ok")
+	node.Until("kubelet-ca-agent status")
+	if servedSerial(node) == before {
+		c.T.Errorf("%s kept its key through the reset, so this shows nothing", node.Name)
+	}
+}
+
 // restartHosts checks that no kubelet needs a server, or a new certificate, to come back.
 func (c *cluster) restartHosts() {
 	c.Step("the control plane loses power, and nodes reboot and lose power meanwhile")

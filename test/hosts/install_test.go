@@ -52,6 +52,7 @@ func TestOldestKubernetes(t *testing.T) {
 		// Four fifths of the chart's limit.
 		c.first.Until("cat /var/log/pods/kube-system_kubelet-ca-*/server/*.log", `"keeping within a limit on memory","MiB":409`)
 		c.restartHosts()
+		c.resetAndRejoin(c.nodes[2])
 
 		c.Step("a control-plane host with no agent joins a cluster whose kube-apiserver is pointed at the bundle")
 		c.editKubeadmConfig(c.bundleSnippets()...)

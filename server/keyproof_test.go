@@ -18,6 +18,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/kube/joined"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/sim/awssim"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testbed"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
@@ -141,4 +142,13 @@ func TestAnotherInstancesNodeCannotMakeANewOneSeemToHaveBeenANode(t *testing.T) 
 	rogue, fresh := c.Launch(), c.Launch()
 	c.register(rogue.PrivateDNSName, corev1.ConditionTrue, 0, 0, at(fresh))
 	c.lead().MustIssue(fresh)
+}
+
+func TestAnInstanceThatTookANodeOverUnderDHCPsNameHasBeenANode(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	ended, heir := c.Launch(func(in *awssim.Instance) { in.State = "terminated" }), c.Launch()
+	c.register(machine.FirstLabel(heir.PrivateDNSName)+".dhcp.example", corev1.ConditionTrue, 2*time.Hour, 0, at(heir), providedBy(ended))
+	c.lead().wantKeyAskedFor(heir)
+	expect.Eventually(t, func() error { return expect.True(c.hasRecord(heir.ID), "a record") })
 }

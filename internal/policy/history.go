@@ -65,6 +65,8 @@ func (n *NodeTrace) UsedBy(m *machine.Machine) bool {
 		return false
 	case n.MachineID == m.ID, slices.Contains(m.AssignedNames, n.Name):
 		return true
+	case m.HasAssignedLabel(n.Name) && hasAddress:
+		return true // a Node that it took over under DHCP's name keeps the last holder's ID
 	case slices.Contains(m.ChosenNames, n.Name):
 		return hasAddress || n.MachineID == "" // the name may have been moved from a machine that still runs
 	}

@@ -13,6 +13,7 @@ import (
 
 // These leave out the two moves that docs/security.md says no product could tell from an honest one. Nobody lists the address
 // of a range's machine while its Node is not Ready, and nobody uses a token for the name of a worker whose Node is not Ready.
+// They also leave alone what a denied machine only lists, since to deny a node is to have the server ignore that.
 
 // A rogue is a worker of a range whose root is hostile. It has its own kubelet's credentials.
 type rogue struct {
@@ -53,7 +54,6 @@ func (w *world) rogueAsks() {
 	}
 }
 
-// mayBeListed also leaves out a denied machine, which the operator has chosen not to protect.
 func mayBeListed(h *host) bool { return h.source != machine.Ranges || (h.ready && !h.denied) }
 
 // rogueLiesInWait lists the addresses of live machines, and perhaps one that DHCP has yet to give out.
@@ -148,7 +148,7 @@ func (w *world) tokenTakesAnotherName() {
 // tokenRegisters joins under a name that no Node has.
 func (w *world) tokenRegisters() {
 	names := []string{foreignName, balancerName}
-	if h := w.anyHost(func(*host) bool { return true }); h != nil {
+	if h := w.anyHost(func(h *host) bool { return !h.denied }); h != nil {
 		names = append(names, machine.FirstLabel(h.name)+".other.example")
 		if h.source != machine.AWS && machine.FirstLabel(h.name) != h.name {
 			names = append(names, machine.FirstLabel(h.name))

@@ -128,7 +128,7 @@ func (l *Ledger) machineOf(ctx context.Context, node *policy.NodeTrace, owns fun
 		}
 	}
 	for _, addr := range node.Addresses {
-		if found == nil && node.MachineID == "" {
+		if found == nil && (node.MachineID == "" || owns(node.Name)) {
 			consider(l.Machines.WithAddress(ctx, addr))
 		}
 	}

@@ -126,6 +126,7 @@ func TestStagingWaitsUntilTheControlPlanesNamesAreKnown(t *testing.T) {
 func TestWithNoKubernetesAPIStagingSaysWhatItCannotExclude(t *testing.T) {
 	c := &cluster{Bed: testbed.New(t), t: t}
 	c.withAPIServerCert([]string{"cp1"})
-	expect.OK(t, expect.Contains(fmt.Sprint(c.start().stage(&pb.StageCARequest{}).GetNotes()), "can pose as the API server at cp1"))
+	c.rpc = c.Start().Admin()
+	expect.OK(t, expect.Contains(fmt.Sprint(c.stage(&pb.StageCARequest{}).GetNotes()), "can pose as the API server at cp1"))
 	c.wantNewKeyAccepted(map[string]bool{"cp1": true, "kubernetes": false})
 }

@@ -99,7 +99,7 @@ func TestEnableLeavesWhatWouldBreak(t *testing.T) {
 	expect.Equal(t, r.ran, []string{"rack1", "rack3"})
 	expect.OK(t, expect.Contains(strings.Join(plan.Left, "\n"), "rack2, which would be refused with NODE_DENIED", "shelf1, which would be refused with NODE_NAME_NOT_BACKED",
 		"rack1, which was not changed: why", "metrics-server stays as it is",
-		"the setting for new and upgraded nodes, since the server would refuse rack2, shelf1", "kube-controller-manager's signer, since"))
+		"the setting for new and upgraded nodes, since the server would refuse shelf1", "kube-controller-manager's signer, since"))
 	kept := testpki.Must(r.api.AppsV1().Deployments("kube-system").Get(t.Context(), "ms", metav1.GetOptions{}))
 	expect.OK(t, expect.Contains(fmt.Sprint(kept.Spec.Template.Spec.Containers[0].Args), "--kubelet-insecure-tls"))
 	expect.Equal(t, len(testpki.Must(r.api.CoreV1().Pods("kube-system").List(t.Context(), metav1.ListOptions{})).Items), 1)

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"testing"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
 
 var (
@@ -21,19 +23,18 @@ const modelSteps = 80
 // credentials and the holder of a bootstrap token take random steps. Every answer is checked as it is given.
 func TestAnyWorker(t *testing.T) {
 	began := time.Now()
-	next := *firstSeed
-	for !t.Failed() && (next == *firstSeed || time.Since(began) < *runFor) {
-		t.Run(fmt.Sprint("from-", next), func(t *testing.T) {
-			for seed := next; seed < next+*seedCount; seed++ {
-				t.Run(fmt.Sprint("seed-", seed), func(t *testing.T) {
-					t.Parallel()
-					live(newWorld(t, seed))
-				})
-			}
+	var running errgroup.Group
+	running.SetLimit(4) // they mostly wait
+	seed := *firstSeed
+	for ; !t.Failed() && (seed < *firstSeed+*seedCount || time.Since(began) < *runFor); seed++ {
+		own := seed
+		running.Go(func() error {
+			t.Run(fmt.Sprint("seed-", own), func(t *testing.T) { live(newWorld(t, own)) })
+			return nil
 		})
-		next += *seedCount
 	}
-	t.Logf("ran %d seeds of %d steps", next-*firstSeed, modelSteps)
+	_ = running.Wait() // each reports its own failure
+	t.Logf("ran %d seeds of %d steps", seed-*firstSeed, modelSteps)
 }
 
 func live(w *world) {

@@ -81,7 +81,7 @@ fuzz:
 		echo "$$dir $$name"; go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 5s "$$dir" || exit 1; \
 	done
 
-GUARDED := $(addprefix internal/,audit machine policy proof kube/bundle kube/hold kube/joined) $(addprefix internal/provider/,aws clusterapi ranges sources static) \
+GUARDED := $(addprefix internal/,audit machine policy proof kube/bundle kube/hold kube/joined kube/noderecord) $(addprefix internal/provider/,aws clusterapi ranges sources static) \
 	$(addprefix internal/provider/aws/,kmskey membership stsverify) \
 	$(addprefix server/internal/,admin agents authority cluster csr identity issuance joins keyset rotation)
 mutants:

@@ -116,8 +116,10 @@ func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, name string, propos
 	c.Step("a node that would be refused is left alone, and so are the verifiers")
 	stopWatch := c.watchMetrics()
 	c.Must(c.fromLaptop("kubelet-ca nodes deny " + refused.Name).Succeeds("Cluster: " + name))
-	c.killAfter(enable, worker.Name+": changed")
-	c.Must(c.fromLaptop(enable).Fails(refused.Name+", which would be refused with NODE_DENIED", "metrics-server stays as it is", "kube-apiserver stays as it is"))
+	// A denied node does not keep the other signer on, and a later step is to turn that off.
+	const keepingSigner = " --controller-manager=false"
+	c.killAfter(enable+keepingSigner, worker.Name+": changed")
+	c.Must(c.fromLaptop(enable+keepingSigner).Fails(refused.Name+", which would be refused with NODE_DENIED", "metrics-server stays as it is", "kube-apiserver stays as it is"))
 	refused.Sh("! grep rotate-server /etc/default/kubelet")
 	c.Must(c.fromLaptop("kubelet-ca nodes describe "+refused.Name+" && kubelet-ca audit verify").Succeeds("self-signed", "denied as "+refused.Name, "Intact"))
 	c.Must(c.fromLaptop("kubelet-ca nodes allow --for 0 " + refused.Name).Err())

@@ -49,6 +49,8 @@ type entry struct {
 	// entered and due are by the monotonic clock.
 	entered, due time.Time
 	list         int
+	// unconfirmed is set from the list that found it until a list ends, since a later page may show it to be abandoned.
+	unconfirmed bool
 	note
 }
 
@@ -151,6 +153,7 @@ func (w *waiting) listed(request *certsv1.CertificateSigningRequest, now time.Ti
 	if e == nil && kube.Open(request) {
 		if tooOld = byNode && !request.CreationTimestamp.IsZero() && now.Sub(request.CreationTimestamp.Time) > abandonedAfter; !tooOld {
 			e = l.enter(request, now)
+			e.unconfirmed = true
 		}
 	}
 	if e != nil {
@@ -196,6 +199,9 @@ func (w *waiting) endList() []string {
 	defer w.mu.Unlock()
 	maps.DeleteFunc(w.lanes, func(_ string, l *lane) bool {
 		l.open = slices.DeleteFunc(l.open, func(e *entry) bool { return e.list != w.lists })
+		for _, e := range l.open {
+			e.unconfirmed = false
+		}
 		return len(l.open) == 0
 	})
 	backlog := slices.DeleteFunc(w.order, func(key string) bool { return w.lanes[key] == nil })
@@ -216,7 +222,7 @@ func (w *waiting) take(key string) (tasks []task) {
 	defer w.mu.Unlock()
 	if l := w.lanes[key]; l != nil {
 		for _, e := range l.open {
-			if !time.Now().Before(e.due) {
+			if !e.unconfirmed && !time.Now().Before(e.due) {
 				tasks = append(tasks, task{e, e.request})
 			}
 		}
@@ -234,14 +240,17 @@ func (w *waiting) postpone(t task, until time.Time) {
 }
 
 // nextDue returns when a requester's first request is due, if it has any.
-func (w *waiting) nextDue(key string) (time.Time, bool) {
+func (w *waiting) nextDue(key string) (due time.Time, found bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	l := w.lanes[key]
-	if l == nil || len(l.open) == 0 {
-		return time.Time{}, false
+	if l := w.lanes[key]; l != nil {
+		for _, e := range l.open {
+			if !e.unconfirmed && (!found || e.due.Before(due)) {
+				due, found = e.due, true
+			}
+		}
 	}
-	return slices.MinFunc(l.open, func(a, b *entry) int { return a.due.Compare(b.due) }).due, true
+	return due, found
 }
 
 // sweep drops the requests that a node must have given up on by now. Their lanes go when Kubernetes deletes them.

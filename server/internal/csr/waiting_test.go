@@ -90,6 +90,20 @@ func TestARequestThatEndsWhileItIsQueuedIsNotTakenUp(t *testing.T) {
 	}
 }
 
+func TestNoRequestIsTakenUpBeforeItsListEnds(t *testing.T) {
+	var w waiting
+	abandoned, awaited := filed("a", 2*time.Minute, 1), filed("a", time.Minute, 2)
+	w.beginList()
+	w.listed(abandoned, noon)
+	expect.Equal(t, len(w.take(laneOf(abandoned))), 0)
+	_, due := w.nextDue(laneOf(abandoned))
+	expect.Equal(t, due, false)
+
+	w.listed(awaited, noon)
+	w.endList()
+	expect.Equal(t, w.due(laneOf(awaited)), []string{awaited.Name})
+}
+
 func TestAFloodLeavesOneRequestAndNothingOnceItIsDeleted(t *testing.T) {
 	w := &waiting{}
 	for version := range 1000 {

@@ -18,7 +18,8 @@ import (
 // A Follower keeps a store in step with one kind of object.
 //
 // A reflector alone resumes a broken watch from its last version. After a restore of etcd that version lies in the future or on
-// another course, and the watch then gives no event and no error. So here only a watch that ran its full time is resumed.
+// another course, and the watch then gives no event and no error. So here a watch is resumed only if it ran its full time,
+// or if the API server can repeat its last event. A busy one ends watches early, and a new list would add to its load.
 type Follower struct {
 	Name  string
 	Type  runtime.Object
@@ -35,6 +36,8 @@ type Follower struct {
 
 	// resumable is set while a watch may go on from the last version that was seen.
 	resumable atomic.Bool
+	// landmark is set while a watch may go on if it is found again.
+	landmark atomic.Pointer[landmark]
 }
 
 // onTime is how near to its timeout a watch must end to count as having run its full time.
@@ -51,23 +54,17 @@ func (f *Follower) Run(ctx context.Context) {
 func (f *Follower) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 	list, err := f.List(ctx, options)
 	f.resumable.Store(err == nil)
+	f.landmark.Store(nil)
 	return list, err
 }
 
 func (f *Follower) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	resumable := f.resumable.Swap(false)
-	if options.SendInitialEvents != nil {
-		options.ResourceVersion = ""
-	} else if !resumable {
-		f.broke()
-		return nil, apierrors.NewResourceExpired("the watch was broken, and the cluster may have gone back in time since")
-	}
 	rewound := f.Rewound.Wait()
 	due := time.Now()
 	if options.TimeoutSeconds != nil {
 		due = due.Add(time.Duration(*options.TimeoutSeconds) * time.Second)
 	}
-	events, err := f.Watch(ctx, options)
+	events, seen, err := f.open(ctx, options)
 	if err != nil {
 		f.broke()
 		return nil, err
@@ -77,22 +74,51 @@ func (f *Follower) watch(ctx context.Context, options metav1.ListOptions) (watch
 	go func() {
 		defer close(out)
 		defer events.Stop()
-		closed := relay(events, out, proxy.StopChan(), rewound)
-		if closed && time.Until(due).Abs() < onTime {
+		switch closed := relay(events, out, &seen, proxy.StopChan(), rewound); {
+		case closed && time.Until(due).Abs() < onTime:
 			f.resumable.Store(true)
+		case closed:
+			f.landmark.Store(seen.last)
 		}
 	}()
 	return &reported{Interface: proxy, follower: f}, nil
 }
 
+// open starts a watch, unless that might miss a restore.
+func (f *Follower) open(ctx context.Context, options metav1.ListOptions) (watch.Interface, trail, error) {
+	resumable := f.resumable.Swap(false)
+	last := f.landmark.Swap(nil)
+	switch {
+	case options.SendInitialEvents != nil:
+		options.ResourceVersion = ""
+	case resumable:
+	case last != nil:
+		options.ResourceVersion = last.after
+		events, err := f.Watch(ctx, options)
+		if err != nil {
+			return nil, trail{}, err
+		}
+		if last.comesNext(ctx, events) {
+			return events, trail{version: last.version, last: last}, nil
+		}
+		events.Stop()
+		fallthrough
+	default:
+		return nil, trail{}, apierrors.NewResourceExpired("the watch was broken, and the cluster may have gone back in time since")
+	}
+	events, err := f.Watch(ctx, options)
+	return events, trail{version: options.ResourceVersion}, err
+}
+
 // relay passes events on, and reports whether their source ended them.
-func relay(events watch.Interface, out chan<- watch.Event, stopped, rewound <-chan struct{}) (closed bool) {
+func relay(events watch.Interface, out chan<- watch.Event, seen *trail, stopped, rewound <-chan struct{}) (closed bool) {
 	for {
 		select {
 		case event, open := <-events.ResultChan():
 			if !open {
 				return true
 			}
+			seen.add(event)
 			select {
 			case out <- event:
 			case <-stopped:
@@ -114,7 +140,7 @@ type reported struct {
 
 func (r *reported) Stop() {
 	r.Interface.Stop()
-	if !r.follower.resumable.Load() {
+	if !r.follower.resumable.Load() && r.follower.landmark.Load() == nil {
 		r.follower.broke()
 	}
 }

@@ -15,6 +15,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes/fake"
 	"k8s.io/client-go/rest"
@@ -63,7 +64,7 @@ func awaitNode(t *testing.T, v *View, name string, want bool) {
 	})
 }
 
-func TestABrokenWatchIsNeverResumed(t *testing.T) {
+func TestABrokenWatchWhoseLastEventIsLostIsNotResumed(t *testing.T) {
 	t.Parallel()
 	api, v := newRestorable(t)
 	api.hidden.Store(true)
@@ -91,6 +92,67 @@ func TestAWatchThatRanItsTimeIsResumed(t *testing.T) {
 	<-relayed.ResultChan()
 	_, err := f.watch(t.Context(), metav1.ListOptions{})
 	expect.OK(t, err)
+}
+
+func TestAWatchThatEndedEarlyGoesOnOnlyIfItsLastEventIsRepeated(t *testing.T) {
+	node := func(uid types.UID, version string) *corev1.Node {
+		return &corev1.Node{ObjectMeta: metav1.ObjectMeta{UID: uid, ResourceVersion: version}}
+	}
+	for what, tc := range map[string]struct {
+		repeated *corev1.Node
+		goesOn   bool
+	}{
+		"the same event":                 {node("b", "12"), true},
+		"another object at that version": {node("other", "12"), false},
+		"that object at another version": {node("b", "13"), false},
+	} {
+		t.Run(what, func(t *testing.T) {
+			first, second := watch.NewRaceFreeFake(), watch.NewRaceFreeFake()
+			from := map[string]watch.Interface{"10": first, "11": second}
+			broken := false
+			f := &Follower{
+				Watch: func(_ context.Context, o metav1.ListOptions) (watch.Interface, error) {
+					return from[o.ResourceVersion], nil
+				},
+				Broken: func() { broken = true },
+			}
+			f.resumable.Store(true)
+			relayed := testpki.Must(f.watch(t.Context(), metav1.ListOptions{ResourceVersion: "10", TimeoutSeconds: new(int64(300))}))
+			first.Add(node("a", "11"))
+			first.Add(node("b", "12"))
+			first.Stop()
+			for range 3 { // both events, and the end
+				<-relayed.ResultChan()
+			}
+			relayed.Stop()
+
+			next := node("c", "14")
+			second.Add(tc.repeated)
+			second.Add(next)
+			relayed, err := f.watch(t.Context(), metav1.ListOptions{ResourceVersion: "12"})
+			expect.Equal(t, broken, !tc.goesOn)
+			if !tc.goesOn {
+				expect.Error(t, err, "gone back in time")
+				return
+			}
+			expect.OK(t, err)
+			defer relayed.Stop()
+			expect.Equal(t, (<-relayed.ResultChan()).Object, runtime.Object(next))
+		})
+	}
+}
+
+func TestTheObjectsOfAFirstListAreNoLandmarks(t *testing.T) {
+	var seen trail
+	at := func(kind watch.EventType, version string) {
+		seen.add(watch.Event{Type: kind, Object: &corev1.Node{ObjectMeta: metav1.ObjectMeta{ResourceVersion: version}}})
+	}
+	at(watch.Added, "7")
+	at(watch.Added, "3")
+	at(watch.Bookmark, "9")
+	expect.Equal(t, seen.last, nil)
+	at(watch.Modified, "12")
+	expect.Equal(t, *seen.last, landmark{after: "9", version: "12"})
 }
 
 func TestCallsOnLeasesQueueInTheServerAndNeverHoldUpItsElection(t *testing.T) {

@@ -37,7 +37,7 @@ type Message interface {
 // New returns a refusal whose detail is a sentence without its full stop.
 func New(reason Reason, format string, args ...any) *Error {
 	entry := Entry{Reason: reason, Code: internal}
-	for _, row := range Table() {
+	for _, row := range table {
 		if row.Reason == reason {
 			entry = row
 		}

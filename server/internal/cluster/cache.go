@@ -80,7 +80,7 @@ func (v *View) save() error {
 		FormatVersion: cacheVersion, ClientCAs: rpc.EncodeChain(f.clientCAs), ServiceCIDRs: f.serviceCIDRs,
 		APIServerDNS: f.served.DNS, APIServerIPs: f.served.IPs, APIServers: f.apiServers, OtherReplicas: f.otherReplicas, Backers: f.backers,
 	}
-	for _, n := range v.Nodes() {
+	for _, n := range v.nodes.all() {
 		if !n.ReadySince.IsZero() {
 			s.ReadyNodes = append(s.ReadyNodes, savedNode{Name: n.Name, Created: n.Created.UTC(), ReadySince: n.ReadySince.UTC()})
 		}

@@ -1,35 +1,29 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"slices"
-	"strings"
 	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
+	metainternalversion "k8s.io/apimachinery/pkg/apis/meta/internalversion"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
-	"github.com/kubeletca/kubelet-ca/internal/machine"
-	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/server/internal/loop"
-)
-
-const (
-	// byAddress finds a machine's Node by an address at which it is dialled, or by its instance's ID.
-	byAddress = "address"
-	// byListed finds the Nodes that list an address, and byLabel those whose names have a first label.
-	byListed, byLabel = "listed", "label"
 )
 
 // A nodeStore follows the Nodes.
 type nodeStore struct {
-	cache.Indexer
-	reduce cache.TransformFunc
-	listed atomic.Bool
+	nodeIndex
+	// changed is called when Nodes are listed, added or updated.
+	changed func()
+	listed  atomic.Bool
 	// listings counts the times that all Nodes were listed. broken is set from the end of a watch until the next.
 	listings atomic.Uint64
 	broken   atomic.Bool
@@ -39,126 +33,90 @@ type nodeStore struct {
 	departed departures
 }
 
-// storedNode is what the store keeps of a Node.
-type storedNode struct {
-	metav1.ObjectMeta
-	fleet.Node
+// A slimNode is what the reflector keeps of a Node while it lists them.
+type slimNode struct{ fleet.Node }
+
+// GetObjectMeta gives the reflector its key. An ObjectMeta of its own would double the size of each.
+func (n *slimNode) GetObjectMeta() metav1.Object { return &metav1.ObjectMeta{Name: n.Name} }
+
+// GetObjectKind implements runtime.Object.
+func (*slimNode) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
+
+// DeepCopyObject implements runtime.Object.
+func (n *slimNode) DeepCopyObject() runtime.Object {
+	copied := *n
+	copied.Addresses = slices.Clone(n.Addresses)
+	return &copied
 }
 
-// newNodeStore calls changed for each Node that is added or updated.
-func newNodeStore(changed func()) *nodeStore {
-	reduce := func(object any) (any, error) {
-		whole, ok := object.(*corev1.Node)
-		if !ok {
-			return object, nil
-		}
-		changed()
-		return &storedNode{metav1.ObjectMeta{Name: whole.Name}, fleet.FromObject(whole)}, nil
+// reduce returns what is kept of an object from the reflector, which has checked that it is a Node.
+func reduce(object any) *slimNode {
+	if slim, ok := object.(*slimNode); ok {
+		return slim
 	}
-	indexers := cache.Indexers{byAddress: indexBy(machineKeys), byListed: indexBy(listedKeys), byLabel: indexBy(labelKeys)}
-	return &nodeStore{reduce: reduce, Indexer: cache.NewIndexer(cache.MetaNamespaceKeyFunc, indexers, cache.WithTransformer(reduce))}
-}
-
-func indexBy(keys func(*fleet.Node) []string) cache.IndexFunc {
-	return func(object any) ([]string, error) {
-		if n, ok := object.(*storedNode); ok {
-			return keys(&n.Node), nil
-		}
-		return nil, nil
-	}
-}
-
-func machineKeys(n *fleet.Node) []string {
-	if !n.Machine {
-		return nil
-	}
-	keys := policy.Names{IPs: n.Dialled()}.Strings()
-	if n.InstanceID != "" {
-		keys = append(keys, n.InstanceID)
-	}
-	return keys
-}
-
-func listedKeys(n *fleet.Node) []string {
-	_, addrs := n.Listed()
-	return policy.Names{IPs: addrs}.Strings()
-}
-
-func labelKeys(n *fleet.Node) []string { return []string{machine.FirstLabel(n.Name)} }
-
-// nodesOf returns the Nodes among a store's objects.
-func nodesOf(objects []any) []fleet.Node {
-	nodes := make([]fleet.Node, 0, len(objects))
-	for _, object := range objects {
-		if n, ok := object.(*storedNode); ok {
-			nodes = append(nodes, n.Node)
-		}
-	}
-	return nodes
+	whole, _ := object.(*corev1.Node)
+	return &slimNode{fleet.FromObject(whole)}
 }
 
 // Replace implements cache.ReflectorStore. A Node that a new list lacks was deleted while the watch was broken.
-func (s *nodeStore) Replace(nodes []any, resourceVersion string) error {
-	defer s.moved.Fire()
-	listed := make(map[string]bool, len(nodes))
-	for _, node := range nodes {
-		name, _ := cache.MetaNamespaceKeyFunc(node) // Replace refuses one that has none
-		listed[name] = true
+func (s *nodeStore) Replace(objects []any, _ string) error {
+	nodes := make([]*fleet.Node, len(objects))
+	listed := make(map[string]bool, len(objects))
+	for i, object := range objects {
+		nodes[i] = &reduce(object).Node
+		listed[nodes[i].Name] = true
 	}
-	for _, stored := range s.List() {
-		if n, ok := stored.(*storedNode); ok && !listed[n.Node.Name] {
-			s.departed.add(&n.Node)
+	for _, n := range s.all() {
+		if !listed[n.Name] {
+			s.departed.add(n)
 		}
 	}
-	err := s.Indexer.Replace(nodes, resourceVersion)
-	if err == nil {
-		s.listed.Store(true)
-		s.broken.Store(false)
-		s.listings.Add(1)
-		s.changes.addAll()
-	}
-	return err
+	s.replace(nodes)
+	s.changed()
+	s.listed.Store(true)
+	s.broken.Store(false)
+	s.listings.Add(1)
+	s.changes.addAll()
+	s.moved.Fire()
+	return nil
 }
 
 // Add implements cache.ReflectorStore.
-func (s *nodeStore) Add(node any) error { return s.Update(node) }
+func (s *nodeStore) Add(object any) error { return s.Update(object) }
 
 // Update implements cache.ReflectorStore.
-func (s *nodeStore) Update(node any) error {
-	before, _ := s.stored(node)
-	err := s.Indexer.Update(node)
-	after, _ := s.stored(node)
+func (s *nodeStore) Update(object any) error {
+	after := &reduce(object).Node
+	before := cmp.Or(s.put(after), &fleet.Node{})
+	s.changed()
 	sameState := before.ReadySince.Equal(after.ReadySince) && before.Silent == after.Silent
 	if before.Name == "" || before.UID != after.UID || !slices.Equal(before.Addresses, after.Addresses) || !sameState {
-		s.changes.add(&before, &after)
+		s.changes.add(before, after)
 		s.moved.Fire()
 	}
-	return err
+	return nil
 }
 
 // Delete implements cache.ReflectorStore.
-func (s *nodeStore) Delete(node any) error {
-	last, found := s.stored(node)
+func (s *nodeStore) Delete(object any) error {
+	last, found := s.named(reduce(object).Name)
 	if !found {
 		return nil
 	}
 	s.departed.add(&last)
-	err := s.Indexer.Delete(node)
+	s.delete(last.Name)
 	s.changes.add(&last)
 	s.moved.Fire()
-	return err
+	return nil
 }
 
-func (s *nodeStore) stored(node any) (fleet.Node, bool) {
-	object, _, _ := s.Get(node) // an in-memory store cannot fail
-	if n, ok := object.(*storedNode); ok {
-		return n.Node, true
-	}
-	return fleet.Node{}, false
-}
+// Resync implements cache.ReflectorStore.
+func (*nodeStore) Resync() error { return nil }
 
 // Transformer implements cache.TransformingStore, so that the reflector never holds all Nodes whole.
-func (s *nodeStore) Transformer() cache.TransformFunc { return s.reduce }
+func (*nodeStore) Transformer() cache.TransformFunc {
+	return func(object any) (any, error) { return reduce(object), nil }
+}
 
 // follow runs until ctx ends.
 func (s *nodeStore) follow(ctx context.Context, api *API) {
@@ -175,25 +133,14 @@ func (s *nodeStore) follow(ctx context.Context, api *API) {
 
 // listSlim reads one small page, and drops the bulk of each Node at once. Left alone, a reflector
 // that cannot stream asks for all Nodes in one reply, which at 5,000 takes over 100 MB to decode.
-func listSlim(ctx context.Context, nodes typedcorev1.NodeInterface, o metav1.ListOptions) (*corev1.NodeList, error) {
+func listSlim(ctx context.Context, nodes typedcorev1.NodeInterface, o metav1.ListOptions) (runtime.Object, error) {
 	page, err := nodes.List(ctx, metav1.ListOptions{Limit: 250, Continue: o.Continue})
 	if err != nil {
 		return nil, err
 	}
+	slim := &metainternalversion.List{ListMeta: page.ListMeta}
 	for i := range page.Items {
-		n := &page.Items[i]
-		n.ManagedFields = nil
-		n.Annotations = nil
-		n.Status.Images = nil
-		n.Status.Capacity = nil
-		n.Status.Allocatable = nil
-		roles := map[string]string{}
-		for key, value := range n.Labels {
-			if strings.HasPrefix(key, "node-role.kubernetes.io/") {
-				roles[key] = value
-			}
-		}
-		n.Labels = roles
+		slim.Items = append(slim.Items, reduce(&page.Items[i]))
 	}
-	return page, nil
+	return slim, nil
 }

@@ -63,10 +63,13 @@ func (d *departures) all() []policy.NodeTrace {
 
 // namesFor returns the names under which a machine may be a Node: its own, and those of the Nodes that the watch saw list its ID or an address.
 func (v *View) namesFor(m *machine.Machine) []string {
+	others := v.nodes.ofInstance(m.ID)
+	for _, addr := range slices.Concat(m.Primary, m.Secondary) {
+		others = append(others, v.nodes.dialledAt(addr)...)
+	}
 	names := m.NodeNames()
-	for _, key := range append(policy.Names{IPs: slices.Concat(m.Primary, m.Secondary)}.Strings(), m.ID) {
-		others, _ := v.nodes.IndexKeys(byAddress, key) // the index exists
-		names = append(names, others...)
+	for i := range others {
+		names = append(names, others[i].Name)
 	}
 	return slices.Compact(slices.Sorted(slices.Values(names)))
 }
@@ -129,15 +132,15 @@ func (v *View) read(ctx context.Context, names []string, machines int) (map[stri
 	if machines == 1 {
 		return v.readEach(ctx, names)
 	}
-	known := v.nodes.ListKeys()
+	known := v.nodes.all()
 	if machines*nodesPerRead > len(known) {
 		return v.readAll(ctx)
 	}
 	// A large cluster's storm leaves the forms of name that none of its Nodes has to the watch, as any other name is left.
 	if machines >= stormAt {
 		inUse := map[string]bool{}
-		for _, name := range known {
-			inUse[formOf(name)] = true
+		for _, node := range known {
+			inUse[formOf(node.Name)] = true
 		}
 		names = slices.DeleteFunc(names, func(name string) bool { return !inUse[formOf(name)] })
 	}
@@ -181,7 +184,7 @@ func (v *View) readAll(ctx context.Context) (map[string]fleet.Node, error) {
 
 // Traces returns every Node as it was last seen, and those that were deleted lately.
 func (v *View) Traces() (traces []policy.NodeTrace) {
-	for _, node := range v.Nodes() {
+	for _, node := range v.nodes.all() {
 		traces = append(traces, node.Trace())
 	}
 	return append(traces, v.nodes.departed.all()...)

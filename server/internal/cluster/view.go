@@ -62,7 +62,7 @@ type View struct {
 // NewView returns a view that knows what the last run saved.
 func NewView(o Options) (*View, error) {
 	v := &View{Options: o}
-	v.nodes = newNodeStore(func() { v.dirty.Store(true) })
+	v.nodes = &nodeStore{changed: func() { v.dirty.Store(true) }}
 	v.facts.Store(&facts{})
 	v.reached.Store(o.Installed)
 	v.restore()
@@ -86,28 +86,16 @@ func (v *View) Run(ctx context.Context) {
 }
 
 // Node returns a Node as it was last seen in this run.
-func (v *View) Node(name string) (fleet.Node, bool) {
-	object, _, _ := v.nodes.GetByKey(name) // an in-memory store cannot fail
-	if n, ok := object.(*storedNode); ok {
-		return n.Node, true
-	}
-	return fleet.Node{}, false
-}
+func (v *View) Node(name string) (fleet.Node, bool) { return v.nodes.named(name) }
 
 // Nodes returns every Node as it was last seen in this run.
-func (v *View) Nodes() []fleet.Node { return nodesOf(v.nodes.List()) }
+func (v *View) Nodes() []fleet.Node { return copies(v.nodes.all()) }
 
 // Listing returns the Nodes that list an address.
-func (v *View) Listing(addr netip.Addr) []fleet.Node {
-	objects, _ := v.nodes.ByIndex(byListed, addr.String()) // the index exists
-	return nodesOf(objects)
-}
+func (v *View) Listing(addr netip.Addr) []fleet.Node { return v.nodes.listing(addr) }
 
 // Labelled returns the Nodes whose names have this first label.
-func (v *View) Labelled(label string) []fleet.Node {
-	objects, _ := v.nodes.ByIndex(byLabel, label) // the index exists
-	return nodesOf(objects)
-}
+func (v *View) Labelled(label string) []fleet.Node { return v.nodes.labelled(label) }
 
 // Listings counts the times that all Nodes were listed. When it changes, what the server has stored in the cluster may have been lost in a restore.
 func (v *View) Listings() uint64 { return v.nodes.listings.Load() }
@@ -123,11 +111,11 @@ func (v *View) IsReal(name string) bool {
 
 // DialledAt implements policy.RealNodes.
 func (v *View) DialledAt(addr netip.Addr) (string, bool) {
-	names, _ := v.nodes.IndexKeys(byAddress, addr.String()) // the index exists
-	if len(names) == 0 {
+	nodes := v.nodes.dialledAt(addr)
+	if len(nodes) == 0 {
 		return "", false
 	}
-	return names[0], true
+	return nodes[0].Name, true
 }
 
 // ClientCAs returns the CAs by which the API server authenticates client certificates.

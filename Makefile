@@ -71,7 +71,7 @@ compat: build
 hosts:
 	test/tools/install.sh hosts
 	$(MAKE) --no-print-directory dist DIST=$(CURDIR)/bin/dist VERSION=v0.1.1 REGISTRY=registry.example.com PLATFORMS=linux/$$(go env GOARCH)
-	go test -vet=off -tags e2e -count 1 -timeout 60m -parallel 10 -v $(TESTFLAGS) ./test/hosts
+	go test -vet=off -tags e2e -count 1 -timeout 60m -parallel 12 -v $(TESTFLAGS) ./test/hosts
 
 bench: build
 	test/tools/install.sh bench

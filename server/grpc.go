@@ -46,7 +46,7 @@ func (s *Server) publicServer(healthServer *health.Server) *grpc.Server {
 		grpc.KeepaliveParams(keepalive.ServerParameters{
 			MaxConnectionIdle: 15 * time.Second, MaxConnectionAge: time.Minute, MaxConnectionAgeGrace: 5 * time.Minute,
 		}),
-		grpc.ChainUnaryInterceptor(s.recoverPanic, s.limitUnary, s.admin.Intercept),
+		grpc.ChainUnaryInterceptor(s.recoverPanic, s.limitUnary, s.admin.Intercept, s.refuseWithoutCA),
 		grpc.ChainStreamInterceptor(s.limitStream, s.admin.InterceptStream),
 	)
 	pb.RegisterNodeServiceServer(server, &nodeService{
@@ -59,7 +59,7 @@ func (s *Server) publicServer(healthServer *health.Server) *grpc.Server {
 }
 
 func (s *Server) socketServer(healthServer *health.Server) *grpc.Server {
-	server := grpc.NewServer(grpc.ChainUnaryInterceptor(s.recoverPanic, s.admin.Intercept), grpc.StreamInterceptor(s.admin.InterceptStream))
+	server := grpc.NewServer(grpc.ChainUnaryInterceptor(s.recoverPanic, s.admin.Intercept, s.refuseWithoutCA), grpc.StreamInterceptor(s.admin.InterceptStream))
 	s.registerShared(server, healthServer)
 	return server
 }
@@ -79,18 +79,21 @@ func (s *Server) limit(ctx context.Context, method string, request any) error {
 	if err == nil {
 		return nil
 	}
-	door := audit.CheckIn
-	switch {
-	case method == pb.NodeService_Issue_FullMethodName:
-		door = audit.IssueRPC
-	case method == pb.NodeService_Join_FullMethodName:
-		door = audit.JoinRPC
-	case admin.Owns(method):
-		door = audit.Admin
-	}
-	record := begin(ctx, door)
+	record := begin(ctx, doorOf(method))
 	record.Claim(claimIn(request))
 	return rpc.RefusalStatus(s.recorder.Refuse(ctx, record, err), record.RequestID)
+}
+
+func doorOf(method string) audit.Door {
+	switch {
+	case method == pb.NodeService_Issue_FullMethodName:
+		return audit.IssueRPC
+	case method == pb.NodeService_Join_FullMethodName:
+		return audit.JoinRPC
+	case admin.Owns(method):
+		return audit.Admin
+	}
+	return audit.CheckIn
 }
 
 // limitUnary runs once the whole message is in, so a slow sender holds nothing.

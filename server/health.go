@@ -15,12 +15,8 @@ import (
 // checks is everything that can be wrong with a replica, but for the trials of its CAs.
 func (s *Server) checks() []health.Check {
 	const unaudited, unseen = "the audit log cannot be written", "the cluster's state cannot be read"
-	isOutage := func(err error) bool { return errors.Is(err, provider.ErrOutage) }
 	checks := []health.Check{
-		{Part: replica.PartSigner, Outside: isOutage, Wake: &s.keeper.Changed, Try: s.trySigner, Known: func() error {
-			_, _, err := s.activeIssuer()
-			return err
-		}},
+		s.signerCheck(),
 		{
 			Part:  replica.PartAudit,
 			Known: func() error { return because(unaudited, s.audit.Failure()) },
@@ -47,6 +43,17 @@ func (s *Server) checks() []health.Check {
 		s.clock.HearCloud(now)
 		return err
 	}})
+}
+
+func (s *Server) signerCheck() health.Check {
+	if s.config.Keyless() {
+		return health.Check{Part: replica.PartSigner, Known: s.keylessProblem}
+	}
+	isOutage := func(err error) bool { return errors.Is(err, provider.ErrOutage) }
+	return health.Check{Part: replica.PartSigner, Outside: isOutage, Wake: &s.keeper.Changed, Try: s.trySigner, Known: func() error {
+		_, _, err := s.activeIssuer()
+		return err
+	}}
 }
 
 // canIssue never blocks.

@@ -28,35 +28,42 @@ func (s *Server) status(ctx context.Context) *replica.Status {
 	status := &replica.Status{
 		Name: c.Replica, Address: s.advertised(ctx), Version: version.String(), CSRMode: string(c.CSR.Mode),
 		BundleFile: c.BundleFile(), PolicyHash: c.PolicyHash(), Sources: s.sources, KeysetFormat: keyset.NewestFormat, Agents: s.roster.Agents(now),
-		Join: s.joinStatus(),
+		Join: s.joinStatus(), Keyless: c.Keyless(), Started: s.started,
 	}
 	status.Problems = s.monitor.Problems()
 	status.CanIssue = len(status.Problems.Blocking()) == 0
-	signerFails := len(status.Problems.Of(replica.PartSigner).Tried()) > 0
 	if keys := s.keeper.Current(); keys != nil {
 		status.Revision, status.ActiveCA = keys.Revision, string(keys.Active().ID)
 		status.ActiveCAExpires = keys.Active().NotAfter()
 		status.InheritedIssuer = rotation.InheritedIssuer(keys.Keyset)
 		status.BundleWrittenAt = publish.WrittenAt(c.BundleFile(), keys.Keyset)
-		// A trial is quick, and a report that left it out would hold a promotion up.
-		ctx, cancel := context.WithTimeout(ctx, time.Second)
-		defer cancel()
-		for _, ca := range keys.Trusted() {
-			_, err := keys.Issuer(ca, now)
-			if ca.State == keyset.Active && signerFails {
-				continue // the signer's problem is this CA's
-			}
-			if err == nil {
-				err = s.trials.Result(ctx, ca)
-			}
-			if err == nil {
-				status.UsableCAs = append(status.UsableCAs, string(ca.ID))
-			} else if ca.State != keyset.Previous && ca.HasKey() {
-				status.Problems = append(status.Problems, replica.Problem{Part: replica.PartTrial, Cause: health.Describe(err)})
-			}
+		if !c.Keyless() {
+			s.addTrials(ctx, status, keys)
 		}
 	}
 	return status
+}
+
+// addTrials says which CAs this replica can sign with.
+func (s *Server) addTrials(ctx context.Context, status *replica.Status, keys *keyset.Snapshot) {
+	signerFails := len(status.Problems.Of(replica.PartSigner).Tried()) > 0
+	// A trial is quick, and a report that left it out would hold a promotion up.
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	for _, ca := range keys.Trusted() {
+		_, err := keys.Issuer(ca, s.env.Now())
+		if ca.State == keyset.Active && signerFails {
+			continue // the signer's problem is this CA's
+		}
+		if err == nil {
+			err = s.trials.Result(ctx, ca)
+		}
+		if err == nil {
+			status.UsableCAs = append(status.UsableCAs, string(ca.ID))
+		} else if ca.State != keyset.Previous && ca.HasKey() {
+			status.Problems = append(status.Problems, replica.Problem{Part: replica.PartTrial, Cause: health.Describe(err)})
+		}
+	}
 }
 
 // report renews this replica's Lease. Its date is the best time known, since commands go by that.

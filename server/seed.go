@@ -24,6 +24,9 @@ func (s *Server) openKeyset(ctx context.Context) error {
 		Store: s.keysetStore(), CacheFile: filepath.Join(s.config.StateDir, keysetCacheFile),
 		Keys: ca.NewKeys(&s.env), Seed: s.seed, Log: s.log, Now: s.env.Now,
 	}
+	if s.config.Keyless() {
+		s.keeper.Keys = ca.NoKeys()
+	}
 	return s.keeper.Open(ctx)
 }
 

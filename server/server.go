@@ -7,6 +7,7 @@ package server
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -52,6 +53,7 @@ type Server struct {
 	env      serverconfig.Environment
 	config   serverconfig.Config
 	log      *slog.Logger
+	started  time.Time
 	api      *cluster.API      // nil without Kubernetes
 	provider provider.Provider // nil without a cloud
 	machines *sources.Set
@@ -73,7 +75,9 @@ type Server struct {
 	admin    *admin.Service
 	roster   agents.Roster
 	identity tlsIdentity
-	monitor  *health.Monitor
+	// clusterCA is nil unless the server is keyless.
+	clusterCA *x509.Certificate
+	monitor   *health.Monitor
 	// sources are the sources of machines, with an entry for each service that one asks.
 	sources  []replica.Source
 	standing health.Standing
@@ -93,6 +97,8 @@ type Server struct {
 	clusterUnsure bool
 	// statusChanged has the replica report ahead of time.
 	statusChanged loop.Signal
+	// identityChanged has a keyless replica publish its certificate ahead of time.
+	identityChanged loop.Signal
 	// caSeries and crossSeries are the series that the expiry metrics have now.
 	caSeries, crossSeries series
 }
@@ -120,7 +126,7 @@ func New(ctx context.Context, config serverconfig.Config, env serverconfig.Envir
 			config.Replica = "server"
 		}
 	}
-	s := &Server{env: env, config: config, log: env.Log, metrics: metrics.New(), clock: health.NewWitnesses(env.Now)}
+	s := &Server{env: env, config: config, log: env.Log, metrics: metrics.New(), clock: health.NewWitnesses(env.Now), started: env.Now().UTC()}
 	s.grpcHealth = grpchealth.NewServer()
 	if env.LogLinesDropped != nil {
 		s.metrics.CountDropped("log", env.LogLinesDropped)
@@ -130,7 +136,7 @@ func New(ctx context.Context, config serverconfig.Config, env serverconfig.Envir
 			s.close()
 		}
 	}()
-	for _, step := range []func(context.Context) error{s.openState, s.connect, s.setOldClusterAside, s.openView, s.openMachines, s.openAudit, s.openKeyset, s.listen} {
+	for _, step := range []func(context.Context) error{s.readClusterCA, s.openState, s.connect, s.setOldClusterAside, s.openView, s.openMachines, s.openAudit, s.openKeyset, s.listen} {
 		if err := step(ctx); err != nil {
 			return nil, err
 		}
@@ -184,6 +190,9 @@ func (s *Server) connect(context.Context) (err error) {
 	}
 	if s.config.Keyset.Store == serverconfig.Secret || len(s.config.Addons) > 0 {
 		return errors.New("keyset.store: secret and addons need the Kubernetes API; give --kubeconfig")
+	}
+	if s.config.Keyless() {
+		return errors.New("caSource: none only approves requests to the Kubernetes API; give --kubeconfig")
 	}
 	if s.config.Join.IsOn() {
 		return errors.New("join.roles needs the Kubernetes API, where joins are recorded; give --kubeconfig")

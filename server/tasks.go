@@ -21,7 +21,8 @@ func (s *Server) tasks() []loop.Task {
 	pruner := &auditPruner{Server: s, pruner: audit.Pruner{Log: s.audit, Retention: c.Audit.Retention}}
 	tasks := []loop.Task{
 		{Name: "following the keyset", Run: s.keeper.Run},
-		{Name: "trying the CAs", Run: s.trials.Run},
+		{Name: "trying the CAs", Run: s.trials.Run, Off: c.Keyless()},
+		{Name: "bringing a keyset with no key in step with the config", Every: time.Second, Wake: newKeyset, Do: s.withKeyset(s.settleKeyless)},
 		{Name: "following the cluster", Run: s.view.Run},
 		{Name: "checking its health", Run: s.monitor.Run},
 		{Name: "acting on its health", Every: time.Second, Wake: &s.monitor.Changed, Do: s.newHealthFollower().follow},
@@ -48,6 +49,7 @@ func (s *Server) tasks() []loop.Task {
 		{Name: "writing Events", Run: s.events.Run},
 		{Name: "reporting in the replica's Lease", Every: replica.RenewEvery, Wake: &s.statusChanged, Do: s.report, Last: s.withdraw},
 		{Name: "keeping the audit log's head in the cluster", Every: replica.RenewEvery, Do: head.keep, Last: head.keepLast},
+		{Name: "publishing the server's own certificate", Every: replica.RenewEvery, Wake: &s.identityChanged, Do: s.withKeyset(s.publishIdentity), Off: !c.Keyless()},
 		{Name: "remembering the other replicas", Every: replica.RenewEvery, Do: peers.remember},
 		{Name: "comparing clocks", Every: replica.RenewEvery, Wake: &s.view.ContactChanged, Do: s.hearWitnesses, Off: !s.comparesClocks()},
 		{Name: "remembering who has each name", Every: 5 * time.Second, Do: s.rememberBackers, Off: s.provider == nil},

@@ -52,6 +52,9 @@ func (i *tlsIdentity) check(now time.Time) error {
 
 // renewIdentity replaces the certificate when it is due, and keeps its chain in step with the keyset.
 func (s *Server) renewIdentity(context.Context) error {
+	if s.config.Keyless() {
+		return s.renewOwnIdentity()
+	}
 	keys := s.keeper.Current()
 	if keys == nil {
 		return nil // the keeper says why, and wakes us when it has one

@@ -25,6 +25,8 @@ type Event string
 const (
 	Issued  Event = "issued"
 	Refused Event = "refused"
+	// Approved is written before a keyless server approves a request. An Observed record has the certificate.
+	Approved Event = "approved"
 	// Changing is written before a change to the keyset is stored, and ChangeFailed if that then fails.
 	Changing     Event = "change"
 	ChangeFailed Event = "change-failed"
@@ -42,7 +44,7 @@ const (
 
 // Events returns every event.
 func Events() []Event {
-	return []Event{Issued, Refused, Observed, Changing, ChangeFailed, Resumed, Rotated, Pruned, Lost}
+	return []Event{Issued, Refused, Approved, Observed, Changing, ChangeFailed, Resumed, Rotated, Pruned, Lost}
 }
 
 // Door is the way by which a request came.
@@ -81,6 +83,9 @@ type Record struct {
 	// ClaimedNode and ClaimedID are a refused caller's own word, where Node and InstanceID are not known.
 	ClaimedNode string `json:"claimedNode,omitempty"`
 	ClaimedID   string `json:"claimedID,omitempty"`
+
+	// Names are those of an approved request.
+	Names []string `json:"names,omitempty"`
 
 	Certificate *Certificate   `json:"certificate,omitempty"`
 	Reason      refusal.Reason `json:"reason,omitempty"`

@@ -37,7 +37,7 @@ type chart struct {
 
 func (e *export) readChart(ctx context.Context) error {
 	e.chart.values = object{}
-	stored, err := e.Cluster.Client.CoreV1().ConfigMaps(e.Cluster.Namespace).Get(ctx, "kubelet-ca-config", metav1.GetOptions{})
+	stored, err := e.Cluster.Client.CoreV1().ConfigMaps(e.Cluster.Namespace).Get(ctx, serverconfig.ChartConfigName, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
 		return nil
 	}
@@ -48,7 +48,7 @@ func (e *export) readChart(ctx context.Context) error {
 		Addons []addon
 		Bundle struct{ Namespaces []string }
 	}
-	if err := yamldoc.Decode([]byte(stored.Data["server.yaml"]), &config); err != nil {
+	if err := yamldoc.Decode([]byte(stored.Data[serverconfig.ChartConfigKey]), &config); err != nil {
 		return err
 	}
 	e.chart.stored = stored

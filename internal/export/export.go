@@ -19,6 +19,8 @@ type Request struct {
 	Cluster *doctor.Cluster
 	// Roots are the published bundle.
 	Roots []*x509.Certificate
+	// Keyless is set if the servers only approve.
+	Keyless bool
 	// Kubelets are the nodes that do not verify yet.
 	Kubelets []string
 	// APIServer and ControllerManager are the flags that the hosts, or their stored config, still lack.

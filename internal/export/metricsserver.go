@@ -107,6 +107,9 @@ func (e *export) verifyMetricsServer(ctx context.Context, m *metricsServer, api 
 		return err
 	}
 	switch {
+	case e.Keyless && before.SignsItsOwn():
+		e.note("kube-apiserver cannot verify metrics-server yet. A certificate for it needs a CA, and the servers only approve, so get one from another issuer, such as cert-manager.")
+		return nil
 	case !before.SignsItsOwn() && (taken || before.ServedSecret() != secret):
 		e.chart.leaveMetricsAPI()
 		if api.Insecure {

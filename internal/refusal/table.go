@@ -55,6 +55,7 @@ const (
 	GateClosed        Reason = "GATE_CLOSED"
 	KeysetConflict    Reason = "KEYSET_CONFLICT"
 	KeysetUnavailable Reason = "KEYSET_UNAVAILABLE"
+	NoCA              Reason = "NO_CA"
 )
 
 // A Code is the name of the gRPC status code that a refusal is sent with.
@@ -129,4 +130,5 @@ var table = []Entry{
 	{GateClosed, failedPrecondition, 0, "Clear what is listed. A command that has the flag --force can also override the gate."},
 	{KeysetConflict, aborted, 0, "Look at `kubelet-ca ca status`, and run the command again if it still applies."},
 	{KeysetUnavailable, unavailable, 2 * time.Second, "Repair the keyset's store; docs/runbooks.md has the steps."},
+	{NoCA, failedPrecondition, 0, "Give the servers a CA; docs/approve-only.md has the steps."},
 }

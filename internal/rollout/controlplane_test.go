@@ -245,7 +245,7 @@ func TestAWorkerCannotAnswerForAnotherHostsTask(t *testing.T) {
 	s.answerTasks(task.Undone)
 	expect.Equal(t, testpki.Must(run.run(t.Context(), "cp1", task.Task{})).Outcome, task.Undone)
 
-	_, err := s.finish(t.Context(), forged.Name, "cp1")
+	_, err := s.finish(t.Context(), "kube-system", forged.Name, "cp1")
 	expect.Error(t, err, "someone deleted it")
 
 	var said strings.Builder

@@ -32,6 +32,12 @@ func (r *Rollout) PlanEnable(ctx context.Context) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
+	if plan.keyless {
+		// A kubelet that is restarted with no signer would serve nothing.
+		if signs, err := r.planSignerForKeyless(ctx, plan); err != nil || !signs {
+			return plan, err
+		}
+	}
 	metrics, hasMetrics := r.findMetricsServer(ctx, plan)
 	if hasMetrics {
 		r.planMetricsAPI(ctx, plan, metrics, true)
@@ -45,7 +51,7 @@ func (r *Rollout) PlanEnable(ctx context.Context) (*Plan, error) {
 	if err := r.planAPIServersOn(ctx, plan, roots); err != nil {
 		return nil, err
 	}
-	if r.ControllerManager == Never || r.mayReachEveryNode(plan, "kube-controller-manager's signer", previews) {
+	if !plan.keyless && (r.ControllerManager == Never || r.mayReachEveryNode(plan, "kube-controller-manager's signer", previews)) {
 		if err := r.planSigners(ctx, plan, true); err != nil {
 			return nil, err
 		}

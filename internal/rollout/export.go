@@ -34,14 +34,19 @@ func (r *Rollout) Export(ctx context.Context, dir string) (*Export, error) {
 	if err != nil {
 		return nil, err
 	}
-	plan.export = &export.Request{Cluster: r.Cluster, Roots: roots}
+	plan.export = &export.Request{Cluster: r.Cluster, Roots: roots, Keyless: plan.keyless}
 	if err := r.exportKubelets(ctx, plan, roots); err != nil {
 		return nil, err
 	}
 	if err := r.planAPIServersOn(ctx, plan, roots); err != nil {
 		return nil, err
 	}
-	if err := r.planSigners(ctx, plan, true); err != nil {
+	if plan.keyless {
+		_, err = r.planSignerForKeyless(ctx, plan)
+	} else {
+		err = r.planSigners(ctx, plan, true)
+	}
+	if err != nil {
 		return nil, err
 	}
 	files, err := export.Files(ctx, *plan.export)

@@ -11,7 +11,6 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kubeletca/kubelet-ca/internal/host/task"
 	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
@@ -210,13 +209,15 @@ func (r *Rollout) planMovingSetting(ctx context.Context, plan *Plan, verified []
 // begin returns an empty plan, and the bundle. It waits for servers that have only just been installed.
 func (r *Rollout) begin(ctx context.Context) (*Plan, []*x509.Certificate, error) {
 	var roots []*x509.Certificate
-	_, noChart := r.Client.AppsV1().DaemonSets(r.Namespace).Get(ctx, "kubelet-ca", metav1.GetOptions{})
+	var keyless bool
+	_, noChart := r.readWorkload(ctx)
 	err := r.persist(ctx, r.Timeout, func() (err error) {
 		if roots, err = bundle.Published(ctx, r.Client, r.Namespace); err != nil && noChart != nil {
 			return final{fmt.Errorf("is kubelet-ca installed? Reading its bundle %w", err)}
 		}
 		replicas, listErr := replica.Leases{Client: r.Client, Namespace: r.Namespace}.Live(ctx)
 		if err = cmp.Or(listErr, err); err == nil && slices.ContainsFunc(replicas, func(s replica.Status) bool { return s.CanIssue }) {
+			keyless = replica.AnyKeyless(replicas)
 			return nil
 		}
 		r.Progress.Notef("Waiting for a server that can issue.")
@@ -226,7 +227,11 @@ func (r *Rollout) begin(ctx context.Context) (*Plan, []*x509.Certificate, error)
 		return nil, nil, err
 	}
 	plan, err := r.startPlan(ctx)
-	return plan, roots, err
+	if err != nil {
+		return nil, nil, err
+	}
+	plan.keyless = keyless
+	return plan, roots, nil
 }
 
 // PlanRenewal has kubelets replace their certificates: those named, or with none, all that are selected.

@@ -24,8 +24,6 @@ import (
 const (
 	podLabel = "app.kubernetes.io/name"
 	podName  = "kubelet-ca-task"
-	// imageAnnotation is on the chart's DaemonSet.
-	imageAnnotation = "kubelet-ca.internal/agent-image"
 	// startTimeout is how long a Pod has to pull its image and start.
 	startTimeout = 2 * time.Minute
 )
@@ -33,6 +31,7 @@ const (
 // A runner runs tasks on nodes.
 type runner struct {
 	*Rollout
+	namespace   string
 	image       string
 	pullPolicy  corev1.PullPolicy
 	pullSecrets []corev1.LocalObjectReference
@@ -40,11 +39,11 @@ type runner struct {
 
 // newRunner pulls the agent's image as the chart pulls the server's.
 func (r *Rollout) newRunner(ctx context.Context) (*runner, error) {
-	run := &runner{Rollout: r, image: r.Image, pullPolicy: corev1.PullIfNotPresent}
-	servers, err := r.Client.AppsV1().DaemonSets(r.Namespace).Get(ctx, "kubelet-ca", metav1.GetOptions{})
+	servers, err := r.readWorkload(ctx)
+	run := &runner{Rollout: r, namespace: servers.taskNamespace, image: r.Image, pullPolicy: corev1.PullIfNotPresent}
 	if err == nil {
-		spec := servers.Spec.Template.Spec
-		run.image, run.pullSecrets = cmp.Or(run.image, servers.Annotations[imageAnnotation]), spec.ImagePullSecrets
+		spec := servers.pod
+		run.image, run.pullSecrets = cmp.Or(run.image, servers.agentImage), spec.ImagePullSecrets
 		run.pullPolicy = spec.Containers[0].ImagePullPolicy
 		if r.Image == "" && run.image != "" && pinned(spec.Containers[0].Image) && !pinned(run.image) {
 			return nil, fmt.Errorf("the server's image is pinned by its digest, but the agent's, %s, is not, and it runs as root on every host; "+
@@ -93,7 +92,7 @@ func (r *runner) run(ctx context.Context, node string, t task.Task) (task.Result
 	}
 	tries, uncertain := 0, false
 	if err := r.persist(ctx, r.Timeout, func() error {
-		_, err := r.Client.CoreV1().Pods(r.Namespace).Create(ctx, pod, metav1.CreateOptions{})
+		_, err := r.Client.CoreV1().Pods(r.namespace).Create(ctx, pod, metav1.CreateOptions{})
 		if apierrors.IsAlreadyExists(err) {
 			if err := r.avoidMirror(ctx, pod); err != nil {
 				return err
@@ -112,13 +111,13 @@ func (r *runner) run(ctx context.Context, node string, t task.Task) (task.Result
 	}); err != nil {
 		return task.Result{}, fmt.Errorf("making a Pod on %s: %w", node, err)
 	}
-	return r.finish(ctx, pod.Name, node)
+	return r.finish(ctx, r.namespace, pod.Name, node)
 }
 
 // avoidMirror returns nil if the Pod that has pod's name is a task's. Any worker can work that name out and file a mirror Pod
 // under it, to keep a host from being changed or to answer in its place. pod then gets a name that nobody can foresee.
 func (r *runner) avoidMirror(ctx context.Context, pod *corev1.Pod) error {
-	other, err := r.Client.CoreV1().Pods(r.Namespace).Get(ctx, pod.Name, metav1.GetOptions{})
+	other, err := r.Client.CoreV1().Pods(r.namespace).Get(ctx, pod.Name, metav1.GetOptions{})
 	if err == nil && !kube.IsMirror(other) {
 		return nil
 	}
@@ -130,8 +129,8 @@ func (r *runner) avoidMirror(ctx context.Context, pod *corev1.Pod) error {
 }
 
 // finish waits for a Pod's result. It comes in the Pod's status, since `logs` may not work.
-func (r *Rollout) finish(ctx context.Context, name, node string) (result task.Result, _ error) {
-	pods, began := r.Client.CoreV1().Pods(r.Namespace), time.Now()
+func (r *Rollout) finish(ctx context.Context, namespace, name, node string) (result task.Result, _ error) {
+	pods, began := r.Client.CoreV1().Pods(namespace), time.Now()
 	var failure error
 	err := r.persist(ctx, startTimeout+4*r.Timeout, func() error {
 		pod, err := pods.Get(ctx, name, metav1.GetOptions{})
@@ -170,7 +169,7 @@ func (r *Rollout) finish(ctx context.Context, name, node string) (result task.Re
 		})
 	}
 	if err = cmp.Or(failure, err); err != nil {
-		return result, fmt.Errorf("the Pod %s/%s on %s: %w", r.Namespace, name, node, err)
+		return result, fmt.Errorf("the Pod %s/%s on %s: %w", namespace, name, node, err)
 	}
 	return result, nil
 }
@@ -180,7 +179,8 @@ func (r *Rollout) Settle(ctx context.Context) error {
 	var pods *corev1.PodList
 	waited := false
 	if err := r.persist(ctx, r.Timeout, func() (err error) {
-		pods, err = r.Client.CoreV1().Pods(r.Namespace).List(ctx, metav1.ListOptions{LabelSelector: podLabel + "=" + podName})
+		servers, _ := r.readWorkload(ctx) // if the API server is away, the list fails too
+		pods, err = r.Client.CoreV1().Pods(servers.taskNamespace).List(ctx, metav1.ListOptions{LabelSelector: podLabel + "=" + podName})
 		if (apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err)) && !waited {
 			return final{err}
 		} else if err != nil && !waited {
@@ -197,7 +197,7 @@ func (r *Rollout) Settle(ctx context.Context) error {
 		}
 		r.Progress.Notef("Waiting for an earlier command's Pod on %s.", pod.Spec.NodeName)
 		// Whatever came of it, the new plan starts from what is there.
-		result, err := r.finish(ctx, pod.Name, pod.Spec.NodeName)
+		result, err := r.finish(ctx, pod.Namespace, pod.Name, pod.Spec.NodeName)
 		if err != nil {
 			r.Progress.Notef("%v", err)
 		} else {

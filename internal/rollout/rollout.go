@@ -67,6 +67,8 @@ type Plan struct {
 	Notes []string `json:"notes"`
 
 	ran bool
+	// keyless is set if the servers only approve.
+	keyless bool
 	// hosts is the tool that set the hosts up.
 	hosts owner.Tool
 	// record is nil in a plan that switches nothing.

@@ -102,6 +102,28 @@ func (r *Rollout) planSigners(ctx context.Context, plan *Plan, off bool) error {
 	return nil
 }
 
+// planSignerForKeyless turns the signer on again where enable had turned it off. It reports whether
+// every kube-controller-manager that can be seen will then sign.
+func (r *Rollout) planSignerForKeyless(ctx context.Context, plan *Plan) (signs bool, _ error) {
+	programs, err := fleet.FindPrograms(ctx, r.Client, r.Dynamic, fleet.ControllerManager)
+	if err != nil {
+		return false, err
+	}
+	off := slices.DeleteFunc(programs, func(p fleet.Program) bool { return p.Unreadable != nil || p.SignsServing() })
+	mendable := plan.export == nil && r.ControllerManager != Never && !plan.hosts.WritesControlPlane()
+	for _, p := range off {
+		if !mendable || !plan.record.switched(p) {
+			plan.leave("%s, which does not sign what the servers approve; turn its signer on again (\"The other signer\" in docs/migrate.md), and run this again", p)
+			return false, nil
+		}
+	}
+	if _, ours := plan.record.Switched[fleet.ControllerManager]; !ours || !mendable {
+		return true, nil
+	}
+	err = r.planSigners(ctx, plan, false)
+	return len(plan.Left) == 0, err
+}
+
 // planSignersOn undoes only what enable did.
 func (r *Rollout) planSignersOn(ctx context.Context, plan *Plan, programs []fleet.Program) error {
 	change := signerChange(programs, false)

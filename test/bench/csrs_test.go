@@ -184,3 +184,26 @@ func (t *table) csrs() {
 	t.add("1,000 CSRs from ranges, holds included", fmt.Sprintf("%.0f/s", held), fmt.Sprintf("%.0f/s, controller-manager", byDefault), times(held/byDefault), ">= 5x", held/byDefault >= 5)
 	t.refill(nil)
 }
+
+// keyless has the server approve new nodes on ranges, for kube-controller-manager at its default pace.
+func (t *table) keyless() {
+	const n = 1000
+	c, fleet := t.cluster()
+	alone := t.rate(fleet.Launch(n), signer{approved: true, start: process(func() *lab.Process { return c.LaunchSigner() })})
+
+	c.InstallChartWithoutAWS(lab.KeylessValues + "machines: {ranges: [{nodeNames: ['rack*'], cidrs: [172.16.0.0/12]}]}")
+	var peak float64
+	both := t.rate(t.racks(n), signer{audited: true, start: func([]signingRequest) func() {
+		manager := c.LaunchSigner()
+		server := c.LaunchServer(0)
+		return func() {
+			t.awaitMetric(server, fmt.Sprintf("kubelet_ca_certificates_issued_total{door=\"csr\"} %d\n", n))
+			peak = t.PeakMB(server.Process)
+			server.Stop()
+			manager.Stop()
+		}
+	}})
+	t.add("1,000 CSRs from ranges, only approved", fmt.Sprintf("%.1f/s", both), fmt.Sprintf("%.1f/s, controller-manager alone", alone), times(both/alone), ">= 0.97x", both/alone >= 0.97)
+	t.add("The same: the server's memory", fmt.Sprintf("%.0f MB", peak), "-", times(peak/60), "<= 60 MB", peak <= 60)
+	t.refill(nil)
+}

@@ -31,6 +31,7 @@ func TestDeploy(t *testing.T) {
 			"config.csr.workers=1000000": "workers", "config.audit.retention=6m": "retention", "config.lifetime=7200d": "lifetime", "metricsServer.replicas=1000": "replicas",
 			"machines.static[0].name=a,config.machines.static[0].name=b": "both set", "machines.static[0].name=a,config.machines.static=": "static",
 			"config.policy.serviceCIDRs={10.0.0.0/33}": "serviceCIDRs", "nodeRoles={arn:aws:iam::111122223333:role/*}": "nodeRoles", "image.digest=abc": "digest",
+			"ca.source=none,metricsServer.enabled=true": "metricsServer.enabled needs a CA", joining + ",ca.source=none": "join.roles needs a CA", "ca.source=none,config.lifetime=90d": "lifetime needs a CA",
 			"image.digest=sha256:" + strings.Repeat("0", 64): "set agentImage",
 			joinRole: "join.apiServer", joinRole + ",join.apiServer=api:6443": "apiServer", joining + ",hostPaths.caKey=": "join.caKey", "join.maxage=1m": "maxage",
 		} {
@@ -41,6 +42,17 @@ func TestDeploy(t *testing.T) {
 			if rendered := h.Run(append([]string{"helm", "template", "--set", value}, chart...)...); strings.Contains(rendered, "ca.key") != mounted {
 				t.Errorf("with %s, want the cluster's key mounted: %t\n%s", value, mounted, rendered)
 			}
+		}
+
+		keyless := h.Run(append([]string{"helm", "template", "--set", "ca.source=none"}, chart...)...)
+		h.Must(lab.Result{Stdout: keyless}.Has("kind: Deployment", "replicas: 2", `node-role.kubernetes.io/control-plane: ""`))
+		for _, power := range []string{"hostPath:", "hostNetwork", "ca.key", "sign]", "tokenreviews", "runAsUser: 0"} {
+			if strings.Contains(keyless, power) {
+				t.Errorf("with ca.source: none, the chart still has %s", power)
+			}
+		}
+		if anywhere := h.Run(append([]string{"helm", "template", "--set", "ca.source=none,nodeSelector=null"}, chart...)...); strings.Contains(anywhere, `control-plane: ""`) {
+			t.Error("the servers still need a control-plane Node")
 		}
 
 		const clusterAPI = "nodeRoles=null,machines.clusterAPI.cluster=prod,machines.clusterAPI.namespace=capi"

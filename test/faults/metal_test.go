@@ -42,11 +42,15 @@ type metal struct {
 	racks  atomic.Int32
 	mu     sync.Mutex
 	issued []*x509.Certificate
+	// signer is kube-controller-manager, if the servers only approve.
+	signer *lab.Process
 }
 
-func TestFaultsOnRanges(t *testing.T) {
-	faultsWithoutAWS(t, "machines: {ranges: [{nodeNames: ['*'], cidrs: [203.0.113.0/24]}]}", true)
-}
+const rangeValues = "machines: {ranges: [{nodeNames: ['*'], cidrs: [203.0.113.0/24]}]}\n"
+
+func TestFaultsOnRanges(t *testing.T) { faultsWithoutAWS(t, rangeValues, true) }
+
+func TestFaultsWithNoKey(t *testing.T) { faultsWithoutAWS(t, rangeValues+lab.KeylessValues, true) }
 
 func TestFaultsOnAStaticList(t *testing.T) {
 	values := "machines:\n  static:\n    - {name: thief, addresses: [203.0.113.254]}\n"
@@ -60,6 +64,9 @@ func faultsWithoutAWS(t *testing.T, values string, hasHolds bool) {
 	lab.Isolated(t, func(h *lab.Host) {
 		m := &metal{world: startReplicas(h, func(c *lab.Cluster) { c.InstallChartWithoutAWS(values) })}
 		h.T.Cleanup(m.stopLoad)
+		if strings.Contains(values, lab.KeylessValues) {
+			m.signer = m.StartSigner()
+		}
 		m.restoreEtcd(hasHolds)
 
 		m.load.Go(func() {
@@ -82,6 +89,10 @@ func faultsWithoutAWS(t *testing.T, values string, hasHolds bool) {
 			}
 		}
 		m.stopLoad()
+		if m.signer != nil {
+			// Another's certificate can be recorded only once it has been seen.
+			m.Await("the last sightings", func() error { return expect.True(m.Audited(m.issued...), "every certificate to be in an audit log") })
+		}
 		m.Must(expect.True(m.Audited(m.issued...), "every certificate to be in an audit log"))
 		m.CheckRecord(m.issued)
 		m.Step("%d nodes got their certificates", len(m.issued))
@@ -165,7 +176,7 @@ func (m *metal) arrive() (rack int, _ *testpki.Pair) {
 	if err := pkiutil.Verify(chain, []*x509.Certificate{m.CA.Cert}, x509.ExtKeyUsageServerAuth, time.Now()); err != nil {
 		m.T.Errorf("the certificate of %s: %v", name, err)
 	}
-	if request, err := requests.Get(m.Ctx(), stolen, metav1.GetOptions{}); err == nil && len(request.Status.Certificate) > 0 {
+	if request, err := requests.Get(m.Ctx(), stolen, metav1.GetOptions{}); err == nil && (kube.Approved(request) || len(request.Status.Certificate) > 0) {
 		m.T.Errorf("a thief got the address of %s", name)
 	}
 	m.mu.Lock()
@@ -183,6 +194,7 @@ func (m *metal) restoreEtcd(hasHolds bool) {
 	m.Shell(`for _ in 1 2; do curl --silent 'http://127.0.0.1:2379/v3/kv/put?[1-1000]' --data '{"key": "eA==", "value": "eA=="}'; done >/dev/null`)
 	rack, pair := m.arrive()
 	m.Must(expect.True(pair != nil, "a certificate"))
+	m.Await("its record", func() error { return expect.True(m.Audited(pair.Cert), "the certificate in an audit log") })
 	m.serve(rackAddress(rack), pair.TLS())
 	m.Must(m.CLI("nodes", "deny", "lost-denial").Err())
 	// A watch that is tried again in the API server's first moments is refused, which would bring a new list by luck.
@@ -190,6 +202,11 @@ func (m *metal) restoreEtcd(hasHolds bool) {
 		r.server.Load().Signal(syscall.SIGSTOP)
 	}
 	restore()
+	if m.signer != nil {
+		// Its own watch does not notice a restore.
+		m.signer.Kill()
+		m.signer = m.LaunchSigner()
+	}
 	m.register(rackName(rack), rackAddress(rack))
 	for _, r := range m.replicas {
 		r.server.Load().Signal(syscall.SIGCONT)

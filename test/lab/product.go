@@ -32,6 +32,9 @@ const NodeRole = "arn:aws:iam::" + sandbox.Account + ":role/team/" + sandbox.Rol
 // JoinValues are the chart's values that let the lab's instances join.
 const JoinValues = "join: {roles: ['" + NodeRole + "'], apiServer: 'https://" + APIAddress + ":6443'}\n"
 
+// KeylessValues are the chart's values for servers that only approve.
+const KeylessValues = "ca: {source: none}\n"
+
 // InstallChart renders the chart with these further values, and applies it. No pod of it runs: StartServer stands in.
 func (c *Cluster) InstallChart(values string) {
 	c.T.Helper()
@@ -57,7 +60,7 @@ type Server struct {
 // ServerAddress returns where replica i listens.
 func ServerAddress(i int) string { return fmt.Sprintf("192.0.2.%d:8447", 11+i) }
 
-// LaunchServer starts a replica as the DaemonSet would: with its arguments,
+// LaunchServer starts a replica as its Pod would: with its arguments,
 // variables and config, its ServiceAccount's token, and no capabilities.
 func (c *Cluster) LaunchServer(i int, env ...string) *Server {
 	c.T.Helper()
@@ -71,10 +74,11 @@ func (c *Cluster) LaunchServer(i int, env ...string) *Server {
 	if c.APIServer.Running() {
 		c.readChart(configFile)
 	}
-	all := c.AWS.Endpoint.Env(c.AWS.ServerCredentials())
+	// A kubelet gives every Pod these, and the chart may override them.
+	all := append(c.AWS.Endpoint.Env(c.AWS.ServerCredentials()), "KUBERNETES_SERVICE_HOST="+APIAddress, "KUBERNETES_SERVICE_PORT=6443")
 	for _, variable := range c.serverSpec.Env {
 		if from := variable.ValueFrom; from != nil {
-			variable.Value = map[string]string{"spec.nodeName": s.Name, "status.podIP": APIAddress}[from.FieldRef.FieldPath]
+			variable.Value = map[string]string{"spec.nodeName": s.Name, "metadata.name": s.Name, "status.podIP": APIAddress}[from.FieldRef.FieldPath]
 		}
 		all = append(all, variable.Name+"="+variable.Value)
 	}
@@ -93,12 +97,18 @@ func (c *Cluster) LaunchServer(i int, env ...string) *Server {
 }
 
 func (c *Cluster) readChart(configFile string) {
-	set, err := c.Client.AppsV1().DaemonSets("kube-system").Get(c.Ctx(), "kubelet-ca", metav1.GetOptions{})
-	c.Must(err)
 	config, err := c.Client.CoreV1().ConfigMaps("kube-system").Get(c.Ctx(), "kubelet-ca-config", metav1.GetOptions{})
 	c.Must(err)
-	c.serverSpec = set.Spec.Template.Spec.Containers[0]
 	c.Write(configFile, config.Data["server.yaml"])
+	if strings.Contains(config.Data["server.yaml"], "caSource: none") {
+		deployment, err := c.Client.AppsV1().Deployments("kube-system").Get(c.Ctx(), "kubelet-ca", metav1.GetOptions{})
+		c.Must(err)
+		c.serverSpec = deployment.Spec.Template.Spec.Containers[0]
+		return
+	}
+	set, err := c.Client.AppsV1().DaemonSets("kube-system").Get(c.Ctx(), "kubelet-ca", metav1.GetOptions{})
+	c.Must(err)
+	c.serverSpec = set.Spec.Template.Spec.Containers[0]
 }
 
 // StartServer is LaunchServer, and waits for readiness.

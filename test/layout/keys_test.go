@@ -28,7 +28,8 @@ var waysToAKey = map[string][]string{
 	module + "internal/provider/aws/kmskey": {"internal/cli/servercmd/"},
 	"OpenKey":                               {"internal/cli/servercmd/"},
 
-	"CreateCertificate":    nil,
+	// That package has a new key vouch for itself, and for nothing else.
+	"CreateCertificate":    {"internal/rpc/introduce/"},
 	"X509KeyPair":          nil,
 	"LoadX509KeyPair":      nil,
 	"LoadCA":               nil,
@@ -43,7 +44,7 @@ var waysToAKey = map[string][]string{
 	"LoadWithKeys":    {"server/internal/keyset/"},
 	"MarshalWithKeys": {"server/internal/keyset/", "server/internal/admin/backup.go"},
 	"ForStorage":      {"server/internal/keyset/keyset.go"},
-	"Generated":       {"server/internal/keyset/keeper.go"},
+	"Generated":       nil,
 }
 
 // sourcesOfTheServer parses all of this module's code that the server links, by path from the root.

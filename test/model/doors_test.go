@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	certsv1 "k8s.io/api/certificates/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/client"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
+	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
@@ -104,6 +106,9 @@ func (w *world) ask(c caller, node string, sans ...string) (got answer) {
 	w.await("an answer to "+c.who, func() bool {
 		stored := testpki.Must(requests.Get(w.t.Context(), request.Name, metav1.GetOptions{}))
 		if kube.Approved(stored) {
+			if w.keyless {
+				expect.OK(w.t, w.api.SignApproved(w.t.Context(), stored, w.bed.CA, 365*24*time.Hour))
+			}
 			got = answer{cert: testpki.Must(pkiutil.ParseCertificates(stored.Status.Certificate))[0]}
 			return true
 		}
@@ -126,6 +131,9 @@ func (w *world) answerOf(err error) answer {
 	}
 	return answer{reason: refusal.Reason(refused.Reason), message: refused.Message}
 }
+
+// hasAgent reports whether an instance's credentials can get it a certificate.
+func (w *world) hasAgent(h *host) bool { return h.source == machine.AWS && !w.keyless }
 
 // issue calls a replica with an instance's credentials.
 func (w *world) issue(c caller, r *replica, h *host, held ...client.KeyPair) answer {

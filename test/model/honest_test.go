@@ -84,7 +84,7 @@ func (w *world) boot(source machine.Source) {
 	}
 	w.tell("%s boots at %s, in %s", h.name, h.address, source)
 	w.hosts = append(w.hosts, h)
-	if source == machine.AWS {
+	if w.hasAgent(h) {
 		if got := w.issue(h.itself(), w.anyReplica(), h); got.cert == nil {
 			w.t.Fatalf("%s got no certificate at its first boot: %s", h.name, got)
 		}
@@ -133,7 +133,8 @@ func (w *world) launch(h *host) {
 		in.Interfaces[0].IPv4[0] = addr
 	})
 	h.name = h.instance.PrivateDNSName
-	if w.oneIn(3) {
+	// An agent's certificate is for the instance's own names, whatever its Node is called.
+	if w.hasAgent(h) && w.oneIn(3) {
 		h.name = machine.FirstLabel(h.name) + ".dhcp.example"
 	}
 }
@@ -237,7 +238,7 @@ func (w *world) registerAgain() {
 }
 
 func (w *world) loseKeys() {
-	h := w.anyHost(func(h *host) bool { return h.source == machine.AWS && !h.denied })
+	h := w.anyHost(func(h *host) bool { return w.hasAgent(h) && !h.denied })
 	if h == nil {
 		return
 	}
@@ -258,7 +259,7 @@ func (w *world) serveAll() {
 }
 
 func (w *world) renew(h *host) answer {
-	if h.source == machine.AWS {
+	if w.hasAgent(h) {
 		return w.issue(h.itself(), w.anyReplica(), h, slices.Concat(h.client, h.serving)...)
 	}
 	return w.ask(h.itself(), h.name, h.listed()...)

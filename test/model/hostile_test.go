@@ -103,7 +103,7 @@ func (w *world) podAsks() {
 
 // podAsksOn has an instance's credentials and address, and none of its keys. It may have the rogue's.
 func (w *world) podAsksOn(h *host) {
-	if h.source != machine.AWS {
+	if !w.hasAgent(h) {
 		return
 	}
 	pod := caller{who: "a Pod on " + h.name}
@@ -124,7 +124,7 @@ func (w *world) tokenTakesOver() {
 	thief := caller{who: "the token's holder"}
 	key := w.useToken(h.name)
 	w.ask(thief, h.name, h.name, h.address)
-	if h.source == machine.AWS {
+	if w.hasAgent(h) {
 		w.issue(thief, w.anyReplica(), h, key)
 	}
 	w.editNode(h.name, func(node *corev1.Node) { w.setStatus(node, corev1.ConditionTrue) })
@@ -148,7 +148,9 @@ func (w *world) tokenTakesAnotherName() {
 	}
 	thief := caller{who: "the token's holder"}
 	w.ask(thief, alias, h.address)
-	w.issue(thief, w.anyReplica(), h, key)
+	if w.hasAgent(h) {
+		w.issue(thief, w.anyReplica(), h, key)
+	}
 	w.serve(h)
 	w.deleteNode(alias)
 	w.settle()

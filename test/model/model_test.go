@@ -13,7 +13,7 @@ import (
 
 var (
 	firstSeed = flag.Uint64("model.seed", 1, "the first seed of TestAnyWorker")
-	seedCount = flag.Uint64("model.seeds", 12, "how many seeds it runs")
+	seedCount = flag.Uint64("model.seeds", 12, "how many seeds it runs. TestAnyWorkerWithNoKey runs a third as many")
 	runFor    = flag.Duration("model.for", 0, "go on with further seeds for this long")
 )
 
@@ -21,15 +21,20 @@ const modelSteps = 80
 
 // TestAnyWorker has honest machines live their lives, while a rogue worker, a Pod with its node's cloud
 // credentials and the holder of a bootstrap token take random steps. Every answer is checked as it is given.
-func TestAnyWorker(t *testing.T) {
+func TestAnyWorker(t *testing.T) { runSeeds(t, *seedCount, false) }
+
+// TestAnyWorkerWithNoKey has servers that only approve, and a signer that signs whatever is approved. Every machine then uses the CSR API.
+func TestAnyWorkerWithNoKey(t *testing.T) { runSeeds(t, (*seedCount+2)/3, true) }
+
+func runSeeds(t *testing.T, count uint64, keyless bool) {
 	began := time.Now()
 	var running errgroup.Group
 	running.SetLimit(4) // they mostly wait
 	seed := *firstSeed
-	for ; !t.Failed() && (seed < *firstSeed+*seedCount || time.Since(began) < *runFor); seed++ {
+	for ; !t.Failed() && (seed < *firstSeed+count || time.Since(began) < *runFor); seed++ {
 		own := seed
 		running.Go(func() error {
-			t.Run(fmt.Sprint("seed-", own), func(t *testing.T) { live(newWorld(t, own)) })
+			t.Run(fmt.Sprint("seed-", own), func(t *testing.T) { live(newWorld(t, own, keyless)) })
 			return nil
 		})
 	}

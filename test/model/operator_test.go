@@ -100,7 +100,7 @@ func (w *world) restart(replicas ...*replica) {
 
 // cutOff has one replica lose the API, and then perhaps the other, while an instance is denied and shops around.
 func (w *world) cutOff() {
-	h := w.anyHost(func(h *host) bool { return h.source == machine.AWS && !h.denied && len(h.client) > 0 })
+	h := w.anyHost(func(h *host) bool { return w.hasAgent(h) && !h.denied && len(h.client) > 0 })
 	if h == nil {
 		return
 	}

@@ -58,6 +58,7 @@ var (
 // A world is a cluster, and the truth about its machines, which the server is never told.
 type world struct {
 	t        *testing.T
+	keyless  bool
 	random   *rand.Rand
 	bed      *testbed.Bed
 	api      kubesim.API
@@ -80,8 +81,8 @@ type replica struct {
 	admin pb.AdminServiceClient
 }
 
-func newWorld(t *testing.T, seed uint64) *world {
-	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), bed: testbed.New(t), clock: time.Now().Add(-3 * time.Hour)}
+func newWorld(t *testing.T, seed uint64, keyless bool) *world {
+	w := &world{t: t, keyless: keyless, random: rand.New(rand.NewPCG(seed, 0)), bed: testbed.New(t), clock: time.Now().Add(-3 * time.Hour)}
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Logf("run this again with -model.seed %d -model.seeds 1. Its story:\n%s", seed, strings.Join(w.story, "\n"))
@@ -121,7 +122,12 @@ func (w *world) newReplica(bed *testbed.Bed, name string) *replica {
 	bed.UseCA(w.bed.CA)
 	bed.AWS = w.bed.AWS
 	bed.ServerAWS = w.bed.ServerAWS
-	bed.LetJoin(w.api)
+	if w.keyless {
+		bed.Config.CASource = serverconfig.NoCA
+		bed.Config.CAKey = ""
+	} else {
+		bed.LetJoin(w.api)
+	}
 	bed.Env.SweepPause = time.Millisecond
 	bed.Env.Resolver = testbed.Zone{foreignName: "203.0.113.9"}
 

@@ -37,6 +37,7 @@ imagePullSecrets: []
 # Where the first CA comes from (docs/rotation.md). Once there is a keyset, only a rotation changes the CA.
 ca:
   # files: hostPaths.caCert and caKey. generate: a new key, kept in the keyset. kms: kmsKey.
+  # none: no key, so the servers only approve, in a Deployment that needs nothing of its host (docs/approve-only.md).
   source: files
   kmsKey: ""
 
@@ -65,9 +66,11 @@ config: {}
 #   - {service: kube-system/metrics-server, secret: metrics-server-tls, apiService: v1beta1.metrics.k8s.io}
 addons: []
 
+# With ca.source: none, Helm drops this label if it sees that no Node has it.
 nodeSelector:
   node-role.kubernetes.io/control-plane: ""
 # It has to run on a node that is not Ready, or that the cloud controller has yet to initialise.
+# With ca.source: none, this default stands for only that taint and the control plane's, so that Pods leave a dead node.
 tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
@@ -83,7 +86,7 @@ extraVolumeMounts: []
 
 # For the servers' objects and the monitoring ones.
 labels: {}
-# For the DaemonSet.
+# For the DaemonSet, or the Deployment.
 annotations: {}
 podLabels: {}
 podAnnotations: {}

@@ -11,7 +11,8 @@ import (
 )
 
 func valuesCommand() *cobra.Command {
-	return &cobra.Command{
+	var noKey bool
+	command := &cobra.Command{
 		Use: "values", Short: "Read the cluster, and print values for the Helm chart", Args: cobra.NoArgs,
 		Long: "Read the cluster, and print values for the Helm chart, with a comment on each guess.\n\n" +
 			"It tries them on each Node as a server would. If the control plane is on AWS, it reads EC2 and IAM with your credentials.\n" +
@@ -25,7 +26,7 @@ func valuesCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			proposal, err := values.Propose(cmd.Context(), cluster, awsconf.LoadOffline)
+			proposal, err := values.Propose(cmd.Context(), cluster, noKey, awsconf.LoadOffline)
 			if err != nil {
 				return err
 			}
@@ -36,4 +37,6 @@ func valuesCommand() *cobra.Command {
 			return err
 		},
 	}
+	command.Flags().BoolVar(&noKey, "no-key", false, "propose servers that only approve, even where they could have the CA's key")
+	return command
 }

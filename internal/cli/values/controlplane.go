@@ -15,9 +15,6 @@ import (
 )
 
 func (p *Proposal) proposeControlPlane(ctx context.Context, cluster *doctor.Cluster, nodes []fleet.Node) error {
-	if !slices.ContainsFunc(nodes, func(n fleet.Node) bool { return n.ControlPlane }) {
-		p.miss(&p.top, "no Node has the label node-role.kubernetes.io/control-plane, so give a nodeSelector for the hosts that have the CA")
-	}
 	restriction, _ := cluster.NodeRestriction(ctx) // where nothing tells, doctor says so
 	if restriction.Off {
 		p.miss(&p.top, "NodeRestriction is off, so any worker could have written what these values come from; %s", doctor.RestrictionFix)
@@ -26,13 +23,24 @@ func (p *Proposal) proposeControlPlane(ctx context.Context, cluster *doctor.Clus
 }
 
 func (p *Proposal) proposeCA(ctx context.Context, cluster *doctor.Cluster, nodes []fleet.Node) error {
-	if slices.ContainsFunc(nodes, func(n fleet.Node) bool { return n.ControlPlane && n.Talos }) {
-		p.proposeTalos()
-		return nil
-	}
 	managers, err := fleet.FindPrograms(ctx, cluster.Client, cluster.Dynamic, fleet.ControllerManager)
 	if err != nil {
 		return err
+	}
+	switch {
+	case !slices.ContainsFunc(nodes, func(n fleet.Node) bool { return n.ControlPlane }):
+		p.proposeKeyless(managers, "No Node has the label node-role.kubernetes.io/control-plane")
+		p.top = append(p.top, comment("The servers then run on workers. docs/security.md says what such a worker could do."), "nodeSelector: null")
+		return nil
+	case p.keyless:
+		p.proposeKeyless(managers, "You gave --no-key")
+		return nil
+	case slices.ContainsFunc(nodes, func(n fleet.Node) bool { return n.ControlPlane && n.Talos }):
+		p.proposeKeyless(managers, "Talos keeps the CA's key from other Pods")
+		return nil
+	case slices.ContainsFunc(managers, runsAsAnotherUser):
+		p.proposeKeyless(managers, "The CA's key is not root's, since kube-controller-manager runs as another user")
+		return nil
 	}
 	onHost := func(part string) (string, error) {
 		return fleet.Agreed(managers, "the "+part+" file with which kube-controller-manager signs", func(m fleet.Program) string {
@@ -51,12 +59,8 @@ func (p *Proposal) proposeCA(ctx context.Context, cluster *doctor.Cluster, nodes
 		why = "kubeadm's paths of the cluster CA, since kube-controller-manager has no Pod on a control-plane Node to read them from."
 	}
 	if cert == "" || key == "" {
-		p.miss(&p.top, "kube-controller-manager reads no CA key from its host, so give hostPaths or ca.source (docs/rotation.md)")
+		p.proposeKeyless(managers, "kube-controller-manager reads no CA key from its host")
 		return nil
-	}
-	if slices.ContainsFunc(managers, runsAsAnotherUser) {
-		p.miss(&p.top, "kube-controller-manager does not run as root, and the server can read only root's files, "+
-			"so set hostPaths.caKey to a copy of %s that root owns, or set ca.source (docs/rotation.md)", key)
 	}
 	p.top = append(p.top, comment("%s", why), "hostPaths:", "  caCert: "+value(cert), "  caKey: "+value(key))
 	return nil
@@ -73,11 +77,16 @@ func runsAsAnotherUser(program fleet.Program) bool {
 	return user != nil && *user != 0
 }
 
-// proposeTalos has the paths that Talos's kubelet can see from its container, on a host whose /etc is read-only.
-func (p *Proposal) proposeTalos() {
-	const key = "/var/lib/kubelet/kubelet-ca/ca.key"
-	p.miss(&p.top, "on Talos the server cannot read the CA's key, so have the machine config copy it to %s on each control-plane host (docs/platforms.md)", key)
-	p.top = append(p.top, "hostPaths:", "  caKey: "+value(key), "  importedKeys: "+value("/var/lib/kubelet-ca-keys"))
+// proposeKeyless takes a reason that begins a sentence.
+func (p *Proposal) proposeKeyless(managers []fleet.Program, why string) {
+	p.keyless = true
+	p.top = append(p.top, comment("%s, so the servers only approve, and kube-controller-manager signs (docs/approve-only.md).", why), "ca:", "  source: none")
+	signsNothing := func(m fleet.Program) bool {
+		return m.Unreadable == nil && !m.SignsServing() && m.Flag("cluster-signing-kubelet-client-cert-file") == ""
+	}
+	if slices.ContainsFunc(managers, signsNothing) {
+		p.miss(&p.top, "kube-controller-manager has no CA to sign with, so give it one, or set ca.source to generate or kms (docs/rotation.md)")
+	}
 }
 
 func (p *Proposal) proposeAPIServer(ctx context.Context, cluster *doctor.Cluster, nodes []fleet.Node) error {
@@ -91,9 +100,12 @@ func (p *Proposal) proposeAPIServer(ctx context.Context, cluster *doctor.Cluster
 	if err := cmp.Or(portErr, rangesErr); err != nil {
 		return err
 	}
-	if slices.ContainsFunc(apiServers, func(a fleet.Program) bool { return listensElsewhere(a, nodes) }) {
+	number, err := strconv.Atoi(port)
+	switch {
+	case p.keyless: // those servers go through the Service
+	case slices.ContainsFunc(apiServers, func(a fleet.Program) bool { return listensElsewhere(a, nodes) }):
 		p.top = append(p.top, comment("kube-apiserver does not listen at its Node's address, so the servers reach it through its Service."), "ports:", "  apiServer: 0")
-	} else if number, err := strconv.Atoi(port); err == nil && port != usualPort {
+	case err == nil && port != usualPort:
 		p.top = append(p.top, comment("kube-apiserver's --secure-port."), "ports:", "  apiServer: "+strconv.Itoa(number))
 	}
 	for cidr := range strings.SplitSeq(ranges, ",") {

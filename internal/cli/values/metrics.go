@@ -25,6 +25,10 @@ func (p *Proposal) proposeMetrics(ctx context.Context, cluster *doctor.Cluster) 
 	// The chart's own is told by the role that only it has.
 	_, roleErr := cluster.Client.RbacV1().ClusterRoles().Get(ctx, "kubelet-ca-metrics-server", metav1.GetOptions{})
 	switch namespace, _, _ := strings.Cut(api.Service, "/"); {
+	case p.keyless && roleErr == nil:
+		p.miss(&p.top, "the chart's metrics-server needs a CA, so replace it with metrics-server's own chart first")
+	case p.keyless && err != nil:
+		p.top = append(p.top, comment("The cluster has no metrics-server. Install its own chart after `kubelet-ca enable`, with no --kubelet-insecure-tls."))
 	case roleErr == nil:
 		p.top = append(p.top, comment("The chart already runs metrics-server."), "metricsServer:", "  enabled: true")
 	case err != nil:
@@ -35,6 +39,10 @@ func (p *Proposal) proposeMetrics(ctx context.Context, cluster *doctor.Cluster) 
 		}
 		// Only the export adds it, along with the change to metrics-server's own files that uses it.
 		if secret := cluster.MetricsSecret(ctx, api.Service); secret != "" && !api.Insecure {
+			if p.keyless {
+				p.miss(&p.top, "metrics-server serves the Secret %s, which needs a CA to renew, so give it a certificate from another issuer first", secret)
+				return nil
+			}
 			p.top = append(p.top, comment("The certificate that your metrics-server already serves."),
 				"addons:", "  - {service: "+value(api.Service)+", secret: "+value(secret)+", apiService: "+kube.MetricsAPI+"}")
 		}

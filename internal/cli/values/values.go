@@ -27,6 +27,8 @@ type Proposal struct {
 	// Missing is what the operator must add before it works.
 	Missing []string
 
+	// keyless is set once the servers are to have no CA.
+	keyless                       bool
 	top, machines, policy, bundle []string
 	domains                       []string
 	serviceRanges                 []netip.Prefix
@@ -74,7 +76,8 @@ func (p *Proposal) String() string {
 }
 
 // Propose reads the cluster, and tries what it proposes on each Node. It calls loadAWS only if the servers would run on AWS.
-func Propose(ctx context.Context, cluster *doctor.Cluster, loadAWS func(context.Context) (aws.Config, error)) (*Proposal, error) {
+// With noKey, the servers only approve even where they could have the CA's key.
+func Propose(ctx context.Context, cluster *doctor.Cluster, noKey bool, loadAWS func(context.Context) (aws.Config, error)) (*Proposal, error) {
 	snapshot, err := cluster.Snapshot(ctx)
 	if err != nil {
 		return nil, err
@@ -83,7 +86,7 @@ func Propose(ctx context.Context, cluster *doctor.Cluster, loadAWS func(context.
 	if len(onAWS)+len(others) == 0 {
 		return nil, errors.New("the cluster has no Node that is a machine")
 	}
-	p := &Proposal{}
+	p := &Proposal{keyless: noKey}
 	if name := kubeadmName(ctx, cluster); len(onAWS) > 0 {
 		p.proposeAWS(ctx, onAWS, name, loadAWS)
 	} else {

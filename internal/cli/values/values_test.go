@@ -149,17 +149,26 @@ func TestInstancesWithinTheServiceRangeAreServed(t *testing.T) {
 	expect.OK(t, expect.Contains(named(w.propose())[instance.PrivateDNSName], "SAN_NOT_BACKED", "shop.example"))
 }
 
-func TestACAThatTheServerCannotReadIsNotLeftToFail(t *testing.T) {
+func TestWhereTheKeyCannotBeHadTheServersOnlyApprove(t *testing.T) {
 	manager := kubesim.Mirror("cp1", "kube-controller-manager", "--cluster-signing-cert-file="+kubesim.PKI+"/ca.crt", "--cluster-signing-key-file="+kubesim.PKI+"/ca.key")
 	manager.Spec.SecurityContext = &corev1.PodSecurityContext{RunAsUser: new(int64(65535))}
-	w := ordinary(t, "192.168.1.", 1, 0)
-	w.objects = append(w.objects, manager)
-	expect.OK(t, expect.Contains(fmt.Sprint(w.propose().Missing), "does not run as root"))
-
-	w.nodes[0].Status.NodeInfo.OSImage = "Talos (v1.11.0)"
-	got := w.propose()
-	expect.OK(t, expect.Contains(got.String(), "MISSING: on Talos", `caKey: "/var/lib/kubelet/kubelet-ca/ca.key"`, "importedKeys: "))
-	expect.Equal(t, len(got.Missing), 1)
+	for why, change := range map[string]func(*world){
+		"--no-key":           func(w *world) { w.noKey = true },
+		"another user":       func(w *world) { w.objects = append(w.objects, manager) },
+		"Talos":              func(w *world) { w.nodes[0].Status.NodeInfo.OSImage = "Talos (v1.11.0)" },
+		"nodeSelector: null": func(w *world) { w.nodes = w.nodes[1:] },
+	} {
+		t.Run(why, func(t *testing.T) {
+			w := ordinary(t, "192.168.1.", 1, 1)
+			change(w)
+			got := w.propose()
+			expect.OK(t, expect.Contains(got.String(), why, "ca:\n  source: none\n"))
+			expect.Equal(t, got.Missing, nil)
+			for _, key := range []string{"hostPaths:", "metricsServer:"} {
+				expect.Equal(t, strings.Contains(got.String(), key), false)
+			}
+		})
+	}
 }
 
 func TestAnAPIServerThatIsBoundElsewhereIsReachedThroughItsService(t *testing.T) {
@@ -188,7 +197,7 @@ func proposeFor(t *testing.T, objects ...runtime.Object) (*values.Proposal, erro
 		w.add(name, fmt.Sprint("10.0.0.", i+1))
 	}
 	w.objects = objects
-	return values.Propose(t.Context(), w.connect(), nil)
+	return values.Propose(t.Context(), w.connect(), false, nil)
 }
 
 func TestOnlyControlPlaneHostsThatAgreeAreBelieved(t *testing.T) {

@@ -54,6 +54,7 @@ type world struct {
 	advertised string
 	// moreConfig is what the operator adds to the server's config.
 	moreConfig string
+	noKey      bool
 	loadAWS    func(context.Context) (aws.Config, error)
 }
 
@@ -159,7 +160,7 @@ func (w *world) connect() *doctor.Cluster {
 
 func (w *world) propose() *values.Proposal {
 	w.t.Helper()
-	proposal, err := values.Propose(w.t.Context(), w.connect(), w.loadAWS)
+	proposal, err := values.Propose(w.t.Context(), w.connect(), w.noKey, w.loadAWS)
 	expect.OK(w.t, err)
 	var parsed map[string]json.RawMessage
 	expect.OK(w.t, yaml.UnmarshalStrict([]byte(proposal.String()), &parsed))

@@ -30,13 +30,18 @@ const (
 	BundleKey  = "ca.crt"
 	// BundlePublishedAt is the ConfigMap's annotation that says when its bundle last changed.
 	BundlePublishedAt = "kubelet-ca.internal/published-at"
+	// BundleIdentities is its annotation that has the TLS certificates of keyless servers. No verifier mounts an annotation.
+	BundleIdentities = "kubelet-ca.internal/identities"
+	// ChartConfigName is the ConfigMap in which the chart keeps the servers' config, under ChartConfigKey. No server can change it.
+	ChartConfigName = "kubelet-ca-config"
+	ChartConfigKey  = "server.yaml"
 )
 
 // Config is every setting of kubelet-ca-server.
 type Config struct {
 	ClusterName string            `key:"clusterName" flag:"cluster-name" help:"the cluster's name, which agents sign into their proofs (required)"`
 	NodeRoles   []membership.Role `key:"nodeRoles" flag:"node-role" help:"ARNs of the IAM roles that nodes on AWS have; * in a role's name matches any text. With none, and no machines.aws, the server does not use AWS"`
-	CASource    CASource          `key:"caSource" flag:"ca-source" help:"where the first CA of an empty keyset comes from. files: caCert and caKey. generate: a new key. kms: caKMSKey"`
+	CASource    CASource          `key:"caSource" flag:"ca-source" help:"where the first CA of an empty keyset comes from. files: caCert and caKey. generate: a new key. kms: caKMSKey. With none, the server has no key and only approves"`
 	CACert      string            `key:"caCert" flag:"ca-cert" help:"that CA's certificate, if it has one; otherwise the cluster CA's, by which the server tells a new cluster"`
 	CAKey       string            `key:"caKey" flag:"ca-key" help:"that CA's key, which stays in its file"`
 	CAKMSKey    string            `key:"caKMSKey" flag:"ca-kms-key" help:"the ARN of that CA's key in AWS KMS"`
@@ -103,11 +108,39 @@ const (
 	FromFiles CASource = "files"
 	Generated CASource = "generate"
 	FromKMS   CASource = "kms"
+	// NoCA leaves the signing to kube-controller-manager.
+	NoCA CASource = "none"
 )
+
+// Keyless reports whether the server only approves.
+func (c *Config) Keyless() bool { return c.CASource == NoCA }
+
+const (
+	// approvalLifetime is longer than Kubernetes keeps a request that is not signed.
+	approvalLifetime = 25 * time.Hour
+	// othersLifetime is kube-controller-manager's default.
+	othersLifetime = 365 * 24 * time.Hour
+)
+
+// CountedLifetime is how long a grant counts against a node. An approval counts until its certificate is seen, whose expiry then takes over.
+func (c *Config) CountedLifetime() time.Duration {
+	if c.Keyless() {
+		return approvalLifetime
+	}
+	return c.Lifetime
+}
+
+// CertificateLifetime is how long a node's certificate is likely to last, whoever signs it.
+func (c *Config) CertificateLifetime() time.Duration {
+	if c.Keyless() {
+		return othersLifetime
+	}
+	return c.Lifetime
+}
 
 // UnmarshalText implements encoding.TextUnmarshaler.
 func (s *CASource) UnmarshalText(value []byte) error {
-	return settings.Choose(s, value, FromFiles, Generated, FromKMS)
+	return settings.Choose(s, value, FromFiles, Generated, FromKMS, NoCA)
 }
 
 // Policy says who gets which names.
@@ -238,8 +271,13 @@ func Default() Config {
 // AuditFile returns the audit log's path.
 func (c *Config) AuditFile() string { return c.orInState(c.Audit.File, "audit.jsonl") }
 
-// BundleFile returns the published bundle's path.
-func (c *Config) BundleFile() string { return c.orInState(c.Bundle.File, "bundle/ca.crt") }
+// BundleFile returns the published bundle's path, or "" if there is none. A keyless server's state is on no verifier's host.
+func (c *Config) BundleFile() string {
+	if c.Keyless() {
+		return c.Bundle.File
+	}
+	return c.orInState(c.Bundle.File, "bundle/ca.crt")
+}
 
 // Socket returns the admin socket's path. A server with a state directory of its own must not take another's socket.
 func (c *Config) Socket() string {
@@ -267,7 +305,7 @@ func (c *Config) Membership(region string) *membership.Rules {
 // Rules returns the policy that c describes.
 func (c *Config) Rules() *policy.Policy {
 	rules := &policy.Policy{
-		Cluster: c.ClusterName, Lifetime: c.Lifetime, VirtualKubelets: c.CSR.VirtualKubelets,
+		Cluster: c.ClusterName, Lifetime: c.CountedLifetime(), VirtualKubelets: c.CSR.VirtualKubelets,
 		JoinWithin: c.Join.MaxAge, ClientLifetime: cmp.Or(c.Join.Lifetime, c.Lifetime),
 		SourceAddress: c.Policy.SourceAddress, ReservedNames: c.Policy.ReservedNames, ServiceCIDRs: c.Policy.ServiceCIDRs, HostNetworks: c.hostNetworks(),
 	}
@@ -295,7 +333,7 @@ func (c *Config) hostNetworks() []netip.Prefix {
 
 // PolicyHash differs between servers of one release that would decide a request differently.
 func (c *Config) PolicyHash() string {
-	rules := fmt.Appendln(nil, c.ClusterName, c.NodeRoles, c.Lifetime, c.Machines, c.Join, c.Policy,
+	rules := fmt.Appendln(nil, c.ClusterName, c.NodeRoles, c.CountedLifetime(), c.Machines, c.Join, c.Policy,
 		c.CSR.Mode, c.CSR.VirtualKubelets, c.STS, c.Keyset, c.Addons)
 	sum := sha256.Sum256(rules)
 	return hex.EncodeToString(sum[:6])

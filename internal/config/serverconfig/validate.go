@@ -53,5 +53,27 @@ func (c *Config) Validate() error {
 		need(addon.Service.Name != "" && machine.ValidName(addon.Secret), "addons[%d] needs service and secret", i)
 		need(addon.Service.String() != "default/kubernetes", "addons[%d]: default/kubernetes is the API server", i)
 	}
+	for _, key := range c.keysThatNeedACA() {
+		need(!c.Keyless(), "%s needs a CA, and with caSource: none kube-controller-manager signs", key)
+	}
 	return errors.Join(problems...)
+}
+
+// keysThatNeedACA returns those that are set.
+func (c *Config) keysThatNeedACA() (keys []string) {
+	if c.Lifetime != Default().Lifetime {
+		keys = append(keys, "lifetime")
+	}
+	if c.Join.IsOn() {
+		keys = append(keys, "join.roles")
+	}
+	if len(c.Addons) > 0 {
+		keys = append(keys, "addons")
+	}
+	for i, v := range c.CSR.VirtualKubelets {
+		if v.Lifetime != 0 {
+			keys = append(keys, fmt.Sprintf("csr.virtualKubelets[%d].lifetime", i))
+		}
+	}
+	return keys
 }

@@ -94,3 +94,19 @@ func TestThePolicyHashChangesOnlyWithThePolicy(t *testing.T) {
 		seen[hashOf(more)] = true
 	}
 }
+
+func TestWithNoCAWhatNeedsOneIsRefused(t *testing.T) {
+	const keyless = nodeRole + "caSource: none\n"
+	_, err := load(t, keyless)
+	expect.OK(t, err)
+	for key, settingsYAML := range map[string]string{
+		"lifetime":   "lifetime: 90d",
+		"join.roles": "join: {roles: ['arn:aws:iam::111122223333:role/node'], apiServer: 'https://api:6443'}",
+		"addons":     "addons: [{service: a/b, secret: c}]",
+
+		"csr.virtualKubelets[0].lifetime": "csr: {virtualKubelets: [{serviceAccount: a/b, nodeNames: [c], hostIP: true, lifetime: 1d}]}",
+	} {
+		_, err := load(t, keyless+settingsYAML)
+		expect.Error(t, err, key+" needs a CA")
+	}
+}

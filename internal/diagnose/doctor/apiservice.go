@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/kubeletca/kubelet-ca/internal/kube"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 )
 
 // checkAPIService looks at how kube-apiserver reaches metrics-server. checkMetricsAPI has tried that.
@@ -52,6 +53,8 @@ func (e *exam) verifyMetricsFix(ctx context.Context) string {
 		return eksMetricsAPIFix
 	case e.kops():
 		return kopsFix
+	case replica.AnyKeyless(e.replicas):
+		return "a certificate for metrics-server needs a CA, and the servers only approve; get one from another issuer, and put its CA in the APIService's caBundle"
 	// The chart's APIService does not name that field, so applying it again would leave it set.
 	case isChartsOwn(e.metricsDeployment) && e.servesOurSecret(ctx):
 		return "`kubectl patch apiservice " + kube.MetricsAPI + ` --type merge --patch '{"spec":{"insecureSkipTLSVerify":null}}'` + "`; the leader then writes the caBundle"

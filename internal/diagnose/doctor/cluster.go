@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
@@ -164,8 +165,8 @@ func (c *Cluster) MetricsSecret(ctx context.Context, service string) string {
 	var config struct {
 		Addons []struct{ Service, Secret, APIService string }
 	}
-	stored, err := c.Client.CoreV1().ConfigMaps(c.Namespace).Get(ctx, "kubelet-ca-config", metav1.GetOptions{})
-	if err != nil || yamldoc.Decode([]byte(stored.Data["server.yaml"]), &config) != nil {
+	stored, err := c.Client.CoreV1().ConfigMaps(c.Namespace).Get(ctx, serverconfig.ChartConfigName, metav1.GetOptions{})
+	if err != nil || yamldoc.Decode([]byte(stored.Data[serverconfig.ChartConfigKey]), &config) != nil {
 		return "" // the server is not the chart's
 	}
 	for _, addon := range config.Addons {

@@ -17,6 +17,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/policy/names"
 	"github.com/kubeletca/kubelet-ca/internal/text"
@@ -151,6 +152,8 @@ func (e *exam) troubleOf(request *certsv1.CertificateSigningRequest, told string
 		return csrTrouble{}, false
 	case e.eks:
 		return csrTrouble{fail, "EKS has not answered it", eksNodeFix}, true
+	case kube.Approved(request) && replica.AnyKeyless(e.replicas):
+		return csrTrouble{fail, "approved, but nothing signs it", signerOnFix}, true
 	case e.installed():
 		return csrTrouble{fail, "unanswered for over a minute", "see the leader's log: kubectl -n " + e.Namespace + " get lease kubelet-ca-leader"}, true
 	case kube.Approved(request):

@@ -85,7 +85,7 @@ func (c *Cluster) Examine(ctx context.Context) *Report {
 		{"ca-issuers", true, e.checkIssuers},
 		{"csrs", false, e.checkCSRs},
 		{"rival-approvers", false, e.checkRivals},
-		{"rival-signer", true, e.checkSigner},
+		{"rival-signer", !replica.AnyKeyless(e.replicas), e.checkSigner},
 		{"node-restriction", true, e.checkRestriction},
 		{"kubeadm-upgrade", false, e.checkKubeadm},
 		{"replicas", false, e.checkReplicas},

@@ -6,14 +6,17 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	certsv1 "k8s.io/api/certificates/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 )
@@ -52,14 +55,18 @@ func (e *exam) checkRivals(ctx context.Context, c *check) error {
 		return err
 	}
 	var others []string
+	severity := warn
 	for i := range requests {
 		approval, ok := kube.Condition(&requests[i], certsv1.CertificateApproved)
 		if ok && approval.Reason != kube.ApprovedReason && strings.HasPrefix(requests[i].Spec.Username, policy.NodePrefix) {
 			others = append(others, requests[i].Name+" ("+approval.Reason+")")
+			if e.passedByKeylessServers(approval.LastUpdateTime.Time) {
+				severity = fail
+			}
 		}
 	}
 	if len(others) > 0 {
-		c.add(warn, "stop that approver, unless it was you", "someone else approved %s", text.List(others, 3))
+		c.add(severity, "stop that approver, unless it was you", "someone else approved %s", text.List(others, 3))
 	}
 	if c.Result == pass && hidden {
 		c.skip("nobody else has approved a request lately, but only someone who may list all Deployments can look for an idle approver")
@@ -67,6 +74,13 @@ func (e *exam) checkRivals(ctx context.Context, c *check) error {
 		c.summarize("no other approver was seen")
 	}
 	return nil
+}
+
+// passedByKeylessServers reports whether an approval at that time took the place of the policy, with nothing left to stop it.
+func (e *exam) passedByKeylessServers(at time.Time) bool {
+	return slices.ContainsFunc(e.replicas, func(r replica.Status) bool {
+		return r.Keyless && r.CSRMode != string(serverconfig.Observe) && at.After(r.Started)
+	})
 }
 
 func (e *exam) checkSigner(ctx context.Context, c *check) error {
@@ -77,6 +91,10 @@ func (e *exam) checkSigner(ctx context.Context, c *check) error {
 	programs, err := fleet.FindPrograms(ctx, e.Client, e.Dynamic, fleet.ControllerManager)
 	if err != nil {
 		return err
+	}
+	if replica.AnyKeyless(e.replicas) {
+		e.checkSignerOfKeyless(programs, c)
+		return nil
 	}
 	if len(programs) == 0 {
 		return errors.New("kube-controller-manager has no Pod on a control-plane Node, so its flags cannot be read")
@@ -89,4 +107,20 @@ func (e *exam) checkSigner(ctx context.Context, c *check) error {
 		c.summarize("kube-controller-manager does not sign kubelet-serving requests")
 	}
 	return nil
+}
+
+const signerOnFix = "have kube-controller-manager sign kubelet-serving requests; if kubelet-ca turned that off, run " + enable
+
+func (e *exam) checkSignerOfKeyless(programs []fleet.Program, c *check) {
+	programs = slices.DeleteFunc(programs, func(p fleet.Program) bool { return p.Unreadable != nil })
+	for _, p := range programs {
+		if !p.SignsServing() {
+			c.add(fail, signerOnFix, "the servers only approve, and %s does not sign what they approve", p)
+		}
+	}
+	if len(programs) == 0 {
+		c.skip("kube-controller-manager's flags cannot be read; the check csrs fails if an approved request is not signed")
+	} else if c.Result == pass {
+		c.summarize("kube-controller-manager is set to sign what the servers approve")
+	}
 }

@@ -77,7 +77,7 @@ func list(ctx context.Context, server pb.AdminServiceClient) (*pb.ListAuditLogsR
 func (l *Log) connect(ctx context.Context, dial Dialer, address string) {
 	if address == "" {
 		l.stopped = true
-		l.Error = "it is not running, and its log is on its host; if that host is gone for good, run " + acceptCommand(l.Replica)
+		l.Error = "it is not running, and its log is on its host, or went with its Pod; if the log is gone for good, run " + acceptCommand(l.Replica)
 		return
 	}
 	var err error

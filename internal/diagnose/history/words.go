@@ -61,6 +61,9 @@ func summary(r *audit.Record) string {
 			parts = append(parts, "for "+c.Subject)
 		}
 	}
+	if r.Event == audit.Approved {
+		parts = append(parts, "the request "+r.Object+" for "+text.List(r.Names, 5))
+	}
 	if c := r.Change; c != nil {
 		parts = append(parts, text.Clip(c.Summary, 300), "by "+r.Caller)
 		if c.Forced {

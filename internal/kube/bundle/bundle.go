@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
@@ -21,6 +22,12 @@ import (
 // Published returns the trust bundle that the servers publish in a namespace.
 func Published(ctx context.Context, client kubernetes.Interface, namespace string) ([]*x509.Certificate, error) {
 	return ConfigMapCertificates(ctx, client, namespace, serverconfig.BundleName, serverconfig.BundleKey)
+}
+
+// Identities returns the TLS certificates that keyless servers have published on the bundle's ConfigMap. One that cannot be read counts as none.
+func Identities(object *corev1.ConfigMap) []*x509.Certificate {
+	certs, _ := pkiutil.ParseCertificates([]byte(object.Annotations[serverconfig.BundleIdentities]))
+	return certs
 }
 
 // ConfigMapCertificates returns the certificates under one key of a ConfigMap.

@@ -33,9 +33,12 @@ const (
 
 // Status is what a replica says of itself. Replicas of other releases read it during an upgrade, so a field never changes its type.
 type Status struct {
-	Name    string `json:"name"`
-	Address string `json:"address"`
-	Version string `json:"version"`
+	Name    string    `json:"name"`
+	Address string    `json:"address"`
+	Version string    `json:"version"`
+	Started time.Time `json:"started,omitzero"`
+	// Keyless is set if it only approves. To issue is then to approve.
+	Keyless bool `json:"keyless,omitempty"`
 	// Revision is 0 while it has no keyset.
 	Revision        uint64    `json:"revision"`
 	ActiveCA        string    `json:"activeCA"`
@@ -68,6 +71,11 @@ type Status struct {
 	Agents Agents `json:"-"`
 	// MayBeGone is set by a reader that has yet to see the Lease either change or stand still.
 	MayBeGone bool `json:"-"`
+}
+
+// AnyKeyless reports whether a replica that may come to lead needs kube-controller-manager to sign.
+func AnyKeyless(replicas []Status) bool {
+	return slices.ContainsFunc(replicas, func(s Status) bool { return s.Keyless })
 }
 
 // Join is what a replica says of joining.

@@ -46,6 +46,29 @@ func certify(record *noderecord.Record, claim *machine.Claim) error {
 	return nil
 }
 
+// Count has the addresses of another signer's certificate count against a node until that expires.
+// It never shortens a time, or a brief certificate would hide a long one.
+func (i *Inventory) Count(ctx context.Context, node string, addrs []netip.Addr, until time.Time) error {
+	if len(i.matching(node)) == 0 {
+		return nil
+	}
+	record, err := i.Records.Get(ctx, node)
+	if err != nil {
+		return err
+	}
+	changed := false
+	for _, addr := range addrs {
+		if expires, claimed := record.Certified[addr]; claimed && until.After(expires) {
+			record.Certified[addr] = until.UTC()
+			changed = true
+		}
+	}
+	if !changed {
+		return nil
+	}
+	return i.Records.Put(ctx, record)
+}
+
 func family(addr netip.Addr) string {
 	if addr.Is4() {
 		return "IPv4"

@@ -21,7 +21,6 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
@@ -87,9 +86,10 @@ func remote(ctx context.Context, config *rest.Config, namespace, server, name st
 		return nil, err
 	}
 	published := func(ctx context.Context) ([]*x509.Certificate, error) {
-		return bundle.Published(ctx, client, namespace)
+		roots, _, err := serverRoots(ctx, client, namespace)
+		return roots, err
 	}
-	roots, err := published(ctx)
+	roots, keyless, err := serverRoots(ctx, client, namespace)
 	if err != nil {
 		return nil, fmt.Errorf("is kubelet-ca installed, and has a server started? Reading its bundle %w", err)
 	}
@@ -115,11 +115,18 @@ func remote(ctx context.Context, config *rest.Config, namespace, server, name st
 	if err != nil {
 		return nil, err
 	}
+	caller := bearer{wrapped: wrapped}
+	if keyless {
+		caller.withheld = true
+		tlsConfig.GetClientCertificate = (&introducer{client: client, own: tlsConfig.GetClientCertificate}).certificate
+	} else {
+		caller.checkChart = func(ctx context.Context) (bool, error) { return chartIsKeyless(ctx, client, namespace) }
+	}
 	replicas := manual.NewBuilderWithScheme("replicas")
 	replicas.InitialState(resolver.State{Addresses: addresses})
 	return dial("replicas:///"+policy.ServerName, append(options, grpc.WithResolvers(replicas),
 		grpc.WithTransportCredentials(&publishedTrust{TransportCredentials: credentials.NewTLS(tlsConfig), config: tlsConfig, read: published}),
-		grpc.WithPerRPCCredentials(bearer{wrapped}))...)
+		grpc.WithPerRPCCredentials(caller))...)
 }
 
 // publishedTrust reads the bundle again for each new connection, since a rotation can outlast the CAs that it began with.
@@ -167,7 +174,12 @@ func replicaAddresses(ctx context.Context, leases replica.Leases) ([]resolver.Ad
 }
 
 // bearer gets a token as client-go would, exec plugins included, by showing its wrappers a request that goes nowhere.
-type bearer struct{ wrapped http.RoundTripper }
+type bearer struct {
+	wrapped http.RoundTripper
+	// withheld is set for a keyless server. For any other, checkChart reports whether it should have been one.
+	withheld   bool
+	checkChart func(context.Context) (bool, error)
+}
 
 func (bearer) RequireTransportSecurity() bool { return true }
 
@@ -184,7 +196,21 @@ func (b bearer) GetRequestMetadata(ctx context.Context, _ ...string) (map[string
 	if sent.Get("Impersonate-User") != "" {
 		err = errors.New("the kubeconfig impersonates a user, which kubelet-ca does not support")
 	}
-	return map[string]string{"authorization": sent.Get("Authorization")}, errors.Join(err, response.Body.Close())
+	if err := errors.Join(err, response.Body.Close()); err != nil {
+		return nil, err
+	}
+	token := sent.Get("Authorization")
+	if token == "" || b.withheld {
+		return map[string]string{}, nil
+	}
+	keyless, err := b.checkChart(ctx)
+	if keyless {
+		err = errors.New("the chart's servers have no CA, but the one that answered has; it gets no token, so try again when their rollout has ended")
+	}
+	if err != nil {
+		return nil, err
+	}
+	return map[string]string{"authorization": token}, nil
 }
 
 type echo struct{}

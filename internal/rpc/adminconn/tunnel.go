@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"slices"
 	"strconv"
 	"time"
 
@@ -47,7 +48,7 @@ type tunnel struct {
 	config    *rest.Config
 	client    kubernetes.Interface
 	namespace string
-	// replica, if set, is the only one that will do. The chart names each after its Node.
+	// replica, if set, is the only one that will do. The chart names each after its Node or its Pod.
 	replica string
 }
 
@@ -71,7 +72,7 @@ func (t tunnel) dial(ctx context.Context, _ string) (net.Conn, error) {
 	pods, err := kube.ServerPods(ctx, t.client, t.namespace)
 	for i := range pods {
 		for _, status := range pods[i].Status.ContainerStatuses {
-			if status.State.Running == nil || pods[i].DeletionTimestamp != nil || (t.replica != "" && t.replica != pods[i].Spec.NodeName) {
+			if status.State.Running == nil || pods[i].DeletionTimestamp != nil || !slices.Contains([]string{"", pods[i].Spec.NodeName, pods[i].Name}, t.replica) {
 				continue
 			}
 			conn, failure := t.forward(&pods[i])

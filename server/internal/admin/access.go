@@ -3,6 +3,7 @@ package admin
 import (
 	"context"
 	"crypto/x509"
+	"errors"
 	"slices"
 	"strings"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/introduce"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/guard"
@@ -28,6 +30,8 @@ const (
 	rbacGroup    = "kubelet-ca.internal"
 	rbacResource = "keysets"
 )
+
+const anonymous = "system:anonymous"
 
 // verbFor is the table of who may call what. A backup holds keys, so it is no read.
 func verbFor(method string) string {
@@ -46,6 +50,13 @@ type recordKey struct{}
 func recordOf(ctx context.Context) *audit.Record {
 	record, _ := ctx.Value(recordKey{}).(*audit.Record)
 	return record
+}
+
+// asServer begins the audit record of a change that the server makes by itself.
+func asServer(ctx context.Context) context.Context {
+	record := audit.Begin(audit.Admin)
+	record.Caller = "kubelet-ca-server"
+	return context.WithValue(ctx, recordKey{}, record)
 }
 
 // Owns reports whether a method is one of AdminService's, present or future.
@@ -151,8 +162,14 @@ func (s *Service) authenticate(ctx context.Context, caller *peer.Peer) (authenti
 		if subject := chain[0].Subject; unknown.Cause == nil && subject.CommonName != "" {
 			return authenticationv1.UserInfo{Username: subject.CommonName, Groups: append(slices.Clone(subject.Organization), "system:authenticated")}, nil
 		}
+		if s.Config.Keyless() {
+			return s.introduced(ctx, chain[0], unknown)
+		}
 	}
 	headers := metadata.ValueFromIncomingContext(ctx, "authorization")
+	if s.Config.Keyless() {
+		return nobody, unknown.Advise("A server with no CA takes no token, since it may run on a worker. Use this release's `kubelet-ca`, or a client certificate.")
+	}
 	if len(headers) != 1 || !strings.HasPrefix(headers[0], "Bearer ") {
 		return nobody, unknown
 	}
@@ -161,8 +178,19 @@ func (s *Service) authenticate(ctx context.Context, caller *peer.Peer) (authenti
 	if err != nil {
 		return nobody, cannotAsk(err)
 	}
-	if !review.Status.Authenticated || review.Status.User.Username == "system:anonymous" {
+	if !review.Status.Authenticated || review.Status.User.Username == anonymous {
 		return nobody, unknown
 	}
 	return review.Status.User, nil
+}
+
+func (s *Service) introduced(ctx context.Context, presented *x509.Certificate, unknown error) (authenticationv1.UserInfo, error) {
+	user, err := introduce.UserOf(ctx, s.API.Client, presented, s.Now())
+	switch {
+	case errors.Is(err, introduce.ErrUnknown), user.Username == anonymous:
+		return user, unknown
+	case err != nil:
+		return user, cannotAsk(err)
+	}
+	return user, nil
 }

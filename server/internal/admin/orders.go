@@ -108,10 +108,7 @@ func (s *Service) DenyNodes(ctx context.Context, request *pb.DenyNodesRequest) (
 
 // DenyTakenOver denies a name for which requester got a client certificate while its node was in use.
 func (s *Service) DenyTakenOver(ctx context.Context, node, requester string) error {
-	record := audit.Begin(audit.Admin)
-	record.Caller = "kubelet-ca-server"
-	ctx = context.WithValue(ctx, recordKey{}, record)
-	_, err := s.change(ctx, audit.Change{Action: "deny", Nodes: []string{node}}, nil, func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
+	_, err := s.change(asServer(ctx), audit.Change{Action: "deny", Nodes: []string{node}}, nil, func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
 		next.Orders.Allowed = without(next.Orders.Allowed, []string{node})
 		others := slices.DeleteFunc(slices.Clone(next.Orders.Denied), func(o policy.Order) bool { return !o.IsTakeover() || o.Node == node })
 		if len(others) >= maxTakeovers {

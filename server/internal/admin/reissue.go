@@ -136,9 +136,7 @@ func (s *Service) SuperviseReissue(ctx context.Context) error {
 	if len(failed) < keys.Reissue.MaxFailures {
 		return listErr
 	}
-	record := audit.Begin(audit.Admin)
-	record.Caller = "kubelet-ca-server"
-	_, err := s.change(context.WithValue(ctx, recordKey{}, record), audit.Change{Action: "halt-reissue"}, &pb.ChangeOptions{ExpectedRevision: keys.Revision},
+	_, err := s.change(asServer(ctx), audit.Change{Action: "halt-reissue"}, &pb.ChangeOptions{ExpectedRevision: keys.Revision},
 		func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
 			next.Reissue.Halted = "the kubelet did not come back on " + text.List(failed, 5)
 			plan.Summary = "halt the reissue order " + next.Reissue.ID + ": " + next.Reissue.Halted

@@ -32,6 +32,9 @@ func (k Key) String() string {
 	return "none"
 }
 
+// InKeyset reports whether the keyset holds the key itself.
+func (k Key) InKeyset() bool { return k.Generated != Sealed{} }
+
 // Check refuses a Key that is in several places, or that holds a key whose public half is not public.
 func (k Key) Check(public crypto.PublicKey) error {
 	if !slices.Contains([]Key{{File: k.File}, {KMS: k.KMS}, {Generated: k.Generated}}, k) {

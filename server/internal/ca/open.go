@@ -16,7 +16,11 @@ import (
 // Keys opens the keys that a keyset refers to. The zero Keys opens all but those of a key service.
 type Keys struct {
 	openRemote func(ctx context.Context, reference string) (crypto.Signer, error)
+	closed     bool
 }
+
+// NoKeys returns Keys that open nothing, whatever a keyset refers to.
+func NoKeys() Keys { return Keys{closed: true} }
 
 // NewKeys returns Keys that can use the environment's key service.
 func NewKeys(env *serverconfig.Environment) Keys { return Keys{openRemote: env.OpenKey} }
@@ -44,6 +48,8 @@ func (k Keys) Public(ctx context.Context, key Key) (crypto.PublicKey, error) {
 
 func (k Keys) open(ctx context.Context, key Key) (crypto.Signer, error) {
 	switch {
+	case k.closed:
+		return nil, errors.New("this server uses no key, since caSource is none")
 	case key.File != "":
 		return pkiutil.ReadPrivateKey(key.File)
 	case key.KMS != "" && k.openRemote == nil:

@@ -24,14 +24,19 @@ const (
 	// selfApproval is how long a virtual kubelet gets to approve its own request.
 	// It updates the object that it created, so any write of ours before that gives it a conflict.
 	selfApproval = 3 * time.Second
-	// reconsider is how often a request that was refused, but not denied, is decided again.
+	// reconsider is how often a request is decided again that was refused but not denied, or approved but not signed.
 	reconsider = time.Minute
+
+	approvedOnly = "kubelet-ca checked the requester and every name"
 )
 
 // answer takes a request one step. It returns an error to be retried with back-off, or a time to look again.
 func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSigningRequest, n *note) (again time.Duration, err error) {
 	if n.answered {
 		return 0, nil
+	}
+	if since := time.Since(n.approved); since < reconsider {
+		return reconsider - since, nil
 	}
 	waited := c.Now().Sub(n.firstSeen)
 	if _, virtual := c.Policy.VirtualKubeletFor(request.Spec.Username); virtual && !kube.Approved(request) && waited < selfApproval {
@@ -52,6 +57,10 @@ func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSig
 		err = c.issue(ctx, request, grant, record, n)
 	}
 	switch {
+	case err == nil && c.Keyless:
+		// The signer may be off for a while, and the node be denied meanwhile.
+		n.approved = time.Now()
+		return reconsider, nil
 	case err == nil, errors.Is(err, errGone):
 		n.answered = true
 		return 0, nil
@@ -107,26 +116,39 @@ func (c *Controller) observe(request *certsv1.CertificateSigningRequest, grant p
 }
 
 // issue writes the certificate, then approves. The other way round,
-// kube-controller-manager would race to sign it with the cluster CA for a year.
+// kube-controller-manager would race to sign it with the cluster CA for a year. A keyless server only approves.
 func (c *Controller) issue(ctx context.Context, request *certsv1.CertificateSigningRequest, grant policy.Grant, record *audit.Record, n *note) error {
 	requests := c.Client.CertificatesV1().CertificateSigningRequests()
-	if len(request.Status.Certificate) == 0 {
-		var err error
+	message := approvedOnly + ", and signed it"
+	var err error
+	switch {
+	case len(request.Status.Certificate) > 0:
+		err = c.checkWritten(ctx, request.Status.Certificate, grant)
+	case c.Keyless:
+		message = approvedOnly
+		err = c.recordOnce(grant, record, n)
+	default:
 		if request.Status.Certificate, err = c.signOnce(ctx, grant, record, n); err != nil {
 			return err
 		}
-		if request, err = requests.UpdateStatus(ctx, request, metav1.UpdateOptions{}); err != nil {
-			return writeFailed(err)
-		}
-	} else if err := c.checkWritten(ctx, request.Status.Certificate, grant); err != nil {
+		request, err = requests.UpdateStatus(ctx, request, metav1.UpdateOptions{})
+		err = writeFailed(err)
+	}
+	if err != nil || kube.Approved(request) {
 		return err
 	}
-	if kube.Approved(request) {
+	addCondition(request, certsv1.CertificateApproved, kube.ApprovedReason, message)
+	_, err = requests.UpdateApproval(ctx, request.Name, request, metav1.UpdateOptions{})
+	return writeFailed(err)
+}
+
+func (c *Controller) recordOnce(grant policy.Grant, record *audit.Record, n *note) error {
+	if n.recorded {
 		return nil
 	}
-	addCondition(request, certsv1.CertificateApproved, kube.ApprovedReason, "kubelet-ca checked the requester and every name, and signed it")
-	_, err := requests.UpdateApproval(ctx, request.Name, request, metav1.UpdateOptions{})
-	return writeFailed(err)
+	err := c.Pipeline.Approve(grant, record)
+	n.recorded = err == nil
+	return err
 }
 
 // signOnce reuses the certificate of a write that failed, for as long as it is what would be signed now.
@@ -183,16 +205,14 @@ func writeFailed(err error) error {
 	return refusal.New(refusal.ClusterUnavailable, "the server could not update the request").Because(err)
 }
 
-// deny marks an approved request Failed, since it can no longer be Denied.
-func (c *Controller) deny(ctx context.Context, request *certsv1.CertificateSigningRequest, refused *refusal.Error) (err error) {
-	requests := c.Client.CertificatesV1().CertificateSigningRequests()
+// deny marks an approved request Failed, since it can no longer be Denied. Through the approval, that takes no right to sign.
+func (c *Controller) deny(ctx context.Context, request *certsv1.CertificateSigningRequest, refused *refusal.Error) error {
+	kind := certsv1.CertificateDenied
 	if kube.Approved(request) {
-		addCondition(request, certsv1.CertificateFailed, string(refused.Reason), refused.Message())
-		_, err = requests.UpdateStatus(ctx, request, metav1.UpdateOptions{})
-	} else {
-		addCondition(request, certsv1.CertificateDenied, string(refused.Reason), refused.Message())
-		_, err = requests.UpdateApproval(ctx, request.Name, request, metav1.UpdateOptions{})
+		kind = certsv1.CertificateFailed
 	}
+	addCondition(request, kind, string(refused.Reason), refused.Message())
+	_, err := c.Client.CertificatesV1().CertificateSigningRequests().UpdateApproval(ctx, request.Name, request, metav1.UpdateOptions{})
 	return err
 }
 

@@ -39,12 +39,15 @@ const (
 type Pipeline interface {
 	Facts(context.Context) (*keyset.Snapshot, *policy.Facts, error)
 	Sign(policy.Grant, *audit.Record) (issuance.Issued, error)
+	Approve(policy.Grant, *audit.Record) error
 	Refuse(context.Context, *audit.Record, error) *refusal.Error
 }
 
 // A Controller serves for one term of leadership.
 type Controller struct {
 	serverconfig.CSR
+	// Keyless leaves the signing to kube-controller-manager.
+	Keyless   bool
 	Client    kubernetes.Interface
 	Pipeline  Pipeline
 	Policy    *policy.Policy

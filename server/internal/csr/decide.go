@@ -10,6 +10,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/audit"
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
+	"github.com/kubeletca/kubelet-ca/internal/refusal"
 )
 
 func apiRequestOf(request *certsv1.CertificateSigningRequest) *policy.APIRequest {
@@ -42,6 +43,10 @@ func (c *Controller) decide(ctx context.Context, request *certsv1.CertificateSig
 	_, facts, err := c.Pipeline.Facts(ctx)
 	if err != nil {
 		return policy.Grant{}, err
+	}
+	// A server that signs gives a brief certificate then, but an approval cannot be made brief.
+	if c.Keyless && facts.OrdersUnseen {
+		return policy.Grant{}, refusal.New(refusal.KeysetUnavailable, "the server cannot see whether the node is denied")
 	}
 	if virtual, ok := c.Policy.VirtualKubeletFor(request.Spec.Username); ok {
 		return c.decideVirtual(ctx, virtual, request, facts, record)

@@ -7,11 +7,13 @@ import (
 	"crypto/x509"
 	"encoding/json"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	certsv1 "k8s.io/api/certificates/v1"
 
@@ -31,13 +33,25 @@ type Witness struct {
 	Log    *audit.Log
 	Keeper *keyset.Keeper
 	Now    func() time.Time
+	// Count, if set, has a node's addresses count against it until their certificate expires.
+	Count func(ctx context.Context, node string, addrs []netip.Addr, until time.Time) error
+	// Issued counts the certificates that were signed on our approval.
+	Issued prometheus.Counter
 
 	mu sync.Mutex
 	// met has when each certificate was first seen or signed in this term, by the hash of its PEM. waiting has those still to be recorded, by their SHA-256.
 	met     map[audit.Hash]time.Time
-	waiting map[string]*audit.Record
+	waiting map[string]*sighting
 	// begun is set once the log has been searched for what earlier terms recorded.
 	begun bool
+}
+
+// A sighting is another signer's certificate. Only one round of record uses it at a time.
+type sighting struct {
+	record *audit.Record
+	addrs  []netip.Addr
+	// ours is set if we approved its request, and recorded once it is in the log.
+	ours, recorded bool
 }
 
 // meet reports whether what a request holds is new to this term.
@@ -46,7 +60,7 @@ func (w *Witness) meet(certificate []byte) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.met == nil {
-		w.met, w.waiting = map[audit.Hash]time.Time{}, map[string]*audit.Record{}
+		w.met, w.waiting = map[audit.Hash]time.Time{}, map[string]*sighting{}
 	}
 	_, known := w.met[sum]
 	w.met[sum] = w.Now()
@@ -73,9 +87,10 @@ func (w *Witness) see(request *certsv1.CertificateSigningRequest) {
 	record := recordOf(request)
 	record.Event, record.Certificate = audit.Observed, audit.Describe(chain[0], bundle.IssuerID(chain[0], cas))
 	record.Claim(strings.TrimPrefix(chain[0].Subject.CommonName, policy.NodePrefix))
+	approval, _ := kube.Condition(request, certsv1.CertificateApproved)
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.waiting[record.Certificate.SHA256] = record
+	w.waiting[record.Certificate.SHA256] = &sighting{record: record, addrs: policy.NamesOf(chain[0]).IPs, ours: approval.Reason == kube.ApprovedReason}
 }
 
 // byAReplica goes by who wrote the certificate, since kube-controller-manager may sign with the same CA.
@@ -87,7 +102,7 @@ func byAReplica(request *certsv1.CertificateSigningRequest) bool {
 		}
 	}
 	approval, _ := kube.Condition(request, certsv1.CertificateApproved)
-	return approval.Reason == kube.ApprovedReason
+	return approval.Reason == kube.ApprovedReason && approval.Message != approvedOnly
 }
 
 // record writes what is waiting. What it cannot write goes on waiting.
@@ -96,30 +111,44 @@ func (w *Witness) record(ctx context.Context) error {
 	waiting, now := maps.Clone(w.waiting), w.Now()
 	maps.DeleteFunc(w.met, func(_ audit.Hash, at time.Time) bool { return now.Sub(at) > forgetAfter })
 	w.mu.Unlock()
-	done := func(sum string) {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		delete(w.waiting, sum)
-	}
 	if !w.begun && len(waiting) > 0 {
 		w.eachRecorded(ctx, func(sum string) {
-			delete(waiting, sum)
-			done(sum)
+			if seen := waiting[sum]; seen != nil {
+				seen.recorded = true
+			}
 		})
 	}
 	w.begun = true
 	var writes errgroup.Group
 	writes.SetLimit(64) // they share each sync of the disk
-	for sum, record := range waiting {
+	for sum, seen := range waiting {
 		writes.Go(func() error {
-			err := w.Log.Write(*record)
-			if err == nil {
-				done(sum)
+			if err := w.settle(ctx, seen); err != nil {
+				return err
 			}
-			return err
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			delete(w.waiting, sum)
+			return nil
 		})
 	}
 	return writes.Wait()
+}
+
+func (w *Witness) settle(ctx context.Context, seen *sighting) error {
+	if !seen.recorded {
+		if err := w.Log.Write(*seen.record); err != nil {
+			return err
+		}
+		seen.recorded = true
+		if seen.ours {
+			w.Issued.Inc()
+		}
+	}
+	if w.Count == nil || seen.record.Node == "" {
+		return nil
+	}
+	return w.Count(ctx, seen.record.Node, seen.addrs, seen.record.Certificate.NotAfter)
 }
 
 // eachRecorded yields the SHA-256 of each recent certificate in the log. If it misses one, that is only recorded twice.

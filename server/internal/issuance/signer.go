@@ -105,3 +105,19 @@ func NewOwnRequest() (crypto.Signer, policy.Request, error) {
 	request, err := policy.BareRequest(key)
 	return key, request, err
 }
+
+// Approve records a grant that kube-controller-manager is to sign. The caller approves the request only then.
+func (s *Signer) Approve(grant policy.Grant, record *audit.Record) error {
+	if err := s.checkClock(); err != nil {
+		return err
+	}
+	entry := *record
+	entry.Event = audit.Approved
+	entry.Node = grant.Node()
+	entry.Names = grant.Names().Strings()
+	if err := s.recorder.audit.Write(entry); err != nil {
+		return audit.Unavailable(err)
+	}
+	s.recorder.log.Info("approving", "requestID", entry.RequestID, "csr", entry.Object, "node", entry.Node)
+	return nil
+}

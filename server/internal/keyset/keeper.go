@@ -267,7 +267,7 @@ func (k *Keeper) checkSuccession(old, next *Keyset, from string) error {
 		return fmt.Errorf("%s holds another revision %d than this replica; see `kubelet-ca keyset --help`", from, old.Revision)
 	}
 	// No step removes a CA that has a key, so this is a forced restore, or a course that went on while this replica was away.
-	losesKey := func(c *CA) bool { return c.Key.Generated != ca.Sealed{} && next.Get(c.ID) == nil }
+	losesKey := func(c *CA) bool { return c.Key.InKeyset() && next.Get(c.ID) == nil }
 	if slices.ContainsFunc(old.CAs, losesKey) {
 		aside := filepath.Join(filepath.Dir(k.CacheFile), fmt.Sprintf("keyset-replaced-%d.json", old.Revision))
 		k.Log.Warn("the new keyset lacks a CA whose key only the old one holds; keeping that, until you delete it", "file", aside)

@@ -26,12 +26,16 @@ const (
 	RequestFormat = 2
 	// issuersFormat adds a CA's field issuers.
 	issuersFormat = 3
+	// keylessFormat lets the active CA have no key.
+	keylessFormat = 4
 	// NewestFormat is the newest that this release reads.
-	NewestFormat = issuersFormat
+	NewestFormat = keylessFormat
 )
 
 func (k *Keyset) neededFormat() int {
 	switch {
+	case slices.ContainsFunc(k.CAs, func(ca *CA) bool { return ca != nil && ca.State == Active && !ca.HasKey() }):
+		return keylessFormat
 	case slices.ContainsFunc(k.CAs, func(ca *CA) bool { return ca != nil && len(ca.Issuers) > 0 }):
 		return issuersFormat
 	case k.Request != nil:

@@ -59,6 +59,8 @@ func (s *Snapshot) Issuer(c *CA, now time.Time) (*ca.Issuer, error) {
 		return nil, fmt.Errorf("CA %s is not valid until %s", c.ID, text.Time(c.Cert().NotBefore))
 	case s.problems[c.ID] != nil:
 		return nil, s.problems[c.ID]
+	case c.State == Active && !c.HasKey():
+		return nil, fmt.Errorf("CA %s has had no key so far; it needs caSource: files, with that CA's key in caKey", c.ID)
 	case s.issuers[c.ID] == nil:
 		return nil, fmt.Errorf("CA %s has no key", c.ID)
 	}

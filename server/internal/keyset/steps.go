@@ -108,6 +108,7 @@ func (k *Keyset) Promote(ca *CA, now time.Time) error {
 	}
 	k.Active().enter(Previous, now)
 	ca.enter(Active, now)
+	k.SettleFormat()
 	return nil
 }
 

@@ -13,7 +13,7 @@ func (k *Keyset) validate() error {
 	case k.FormatVersion < firstFormat:
 		return errors.New("it has no format version")
 	case k.FormatVersion < k.neededFormat():
-		return fmt.Errorf("it has a request or untrusted issuers, which format version %d cannot hold", k.FormatVersion)
+		return fmt.Errorf("it has a request, untrusted issuers or an active CA with no key, which format version %d cannot hold", k.FormatVersion)
 	case k.Revision == 0:
 		return errors.New("it has no revision")
 	case slices.ContainsFunc(k.CAs, func(ca *CA) bool { return ca == nil || len(ca.Chain) == 0 }):
@@ -46,8 +46,6 @@ func (k *Keyset) validateCA(ca *CA) error {
 		return errors.New("it is listed twice")
 	case !slices.Contains([]State{Staged, Active, Previous, Retired}, ca.State):
 		return fmt.Errorf("its state is %q", ca.State)
-	case ca.State == Active && !ca.HasKey():
-		return errors.New("it is active and has no key")
 	}
 	if err := ca.Key.Check(ca.Cert().PublicKey); err != nil {
 		return err

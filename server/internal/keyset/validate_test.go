@@ -31,7 +31,7 @@ func TestAnUnsoundKeysetIsNeitherWrittenNorRead(t *testing.T) {
 		{"window is negative", func(l *lineage) { l.Reissue = &keyset.Reissue{Within: -time.Second} }},
 		{"listed twice", func(l *lineage) { l.CAs = append(l.CAs, new(*l.CAs[1])); l.CAs[2].State = keyset.Retired }},
 		{"its state is", func(l *lineage) { l.CAs[1].State = "revoked" }},
-		{"active and has no key", func(l *lineage) { l.CAs[0].Key = keyset.Key{} }},
+		{"an active CA with no key", func(l *lineage) { l.CAs[0].Key = keyset.Key{} }},
 		{"several keys", func(l *lineage) { l.CAs[0].Key.File = "/ca.key" }},
 		{"not its own", func(l *lineage) { l.CAs[0].Key = l.CAs[1].Key }},
 		{"cross certificate", func(l *lineage) { l.CAs[1].Cross[0].By = "unknown" }},

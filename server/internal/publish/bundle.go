@@ -14,6 +14,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/util/retry"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/host/bounded"
@@ -48,27 +49,44 @@ func WrittenAt(path string, k *keyset.Keyset) time.Time {
 
 // ConfigMaps writes the bundle to the ConfigMap in each namespace, unless it is there.
 func ConfigMaps(ctx context.Context, client kubernetes.Interface, namespaces []string, k *keyset.Keyset, now time.Time) error {
-	want := string(pkiutil.EncodeCertificates(k.Bundle()...))
 	var failures []error
 	for _, namespace := range namespaces {
-		configMaps := client.CoreV1().ConfigMaps(namespace)
+		failures = append(failures, editBundle(ctx, client, namespace, func(object *corev1.ConfigMap) bool { return setBundle(object, k, now) }))
+	}
+	return errors.Join(failures...)
+}
+
+func setBundle(object *corev1.ConfigMap, k *keyset.Keyset, now time.Time) (changed bool) {
+	want := string(pkiutil.EncodeCertificates(k.Bundle()...))
+	if object.Data[serverconfig.BundleKey] == want {
+		return false
+	}
+	object.Data = map[string]string{serverconfig.BundleKey: want}
+	metav1.SetMetaDataAnnotation(&object.ObjectMeta, serverconfig.BundlePublishedAt, now.UTC().Format(time.RFC3339Nano))
+	return true
+}
+
+// editBundle stores a namespace's ConfigMap, or a new one, if edit changes it. Several replicas may write it at once.
+func editBundle(ctx context.Context, client kubernetes.Interface, namespace string, edit func(*corev1.ConfigMap) (changed bool)) error {
+	configMaps := client.CoreV1().ConfigMaps(namespace)
+	lostRace := func(err error) bool { return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) }
+	err := retry.OnError(retry.DefaultRetry, lostRace, func() error {
 		object, err := configMaps.Get(ctx, serverconfig.BundleName, metav1.GetOptions{})
 		absent := apierrors.IsNotFound(err)
 		if absent {
 			object, err = &corev1.ConfigMap{ObjectMeta: kube.Owned(serverconfig.BundleName)}, nil
 		}
-		if err == nil && object.Data[serverconfig.BundleKey] != want {
-			object.Data = map[string]string{serverconfig.BundleKey: want}
-			metav1.SetMetaDataAnnotation(&object.ObjectMeta, serverconfig.BundlePublishedAt, now.UTC().Format(time.RFC3339Nano))
-			if absent {
-				_, err = configMaps.Create(ctx, object, metav1.CreateOptions{})
-			} else {
-				_, err = configMaps.Update(ctx, object, metav1.UpdateOptions{})
-			}
+		switch {
+		case err != nil || !edit(object):
+		case absent:
+			_, err = configMaps.Create(ctx, object, metav1.CreateOptions{})
+		default:
+			_, err = configMaps.Update(ctx, object, metav1.UpdateOptions{})
 		}
-		if err != nil {
-			failures = append(failures, fmt.Errorf("in %s: %w", namespace, err))
-		}
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("in %s: %w", namespace, err)
 	}
-	return errors.Join(failures...)
+	return nil
 }

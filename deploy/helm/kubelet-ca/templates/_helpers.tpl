@@ -42,6 +42,35 @@ subjects:
 {{- toJson $addons -}}
 {{- end }}
 
+{{- define "kubelet-ca.keyless" -}}
+{{- if eq .Values.ca.source "none" }}true{{ end -}}
+{{- end }}
+
+{{/* Keyless servers may run on workers only where Helm can see that there is no other Node. `helm template` sees nothing. */}}
+{{- define "kubelet-ca.nodeSelector" -}}
+{{- $selector := .Values.nodeSelector | default dict -}}
+{{- $label := "node-role.kubernetes.io/control-plane" -}}
+{{- if and (include "kubelet-ca.keyless" .) (hasKey $selector $label) -}}
+{{- $nodes := (lookup "v1" "Node" "" "").items -}}
+{{- $hosted := not (empty $nodes) -}}
+{{- range $nodes -}}
+{{- if hasKey (.metadata.labels | default dict) $label }}{{ $hosted = false }}{{ end -}}
+{{- end -}}
+{{- if $hosted }}{{ $selector = omit $selector $label }}{{ end -}}
+{{- end -}}
+{{- toYaml $selector -}}
+{{- end }}
+
+{{- define "kubelet-ca.tolerations" -}}
+{{- if and (include "kubelet-ca.keyless" .) (eq (toJson .Values.tolerations) `[{"operator":"Exists"}]`) -}}
+- {key: node-role.kubernetes.io/control-plane, operator: Exists}
+- {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
+- {key: CriticalAddonsOnly, operator: Exists}
+{{- else -}}
+{{- toYaml .Values.tolerations -}}
+{{- end -}}
+{{- end }}
+
 {{- define "kubelet-ca.caKey" -}}
 {{- if eq .Values.ca.source "files" }}{{ .Values.hostPaths.caKey }}{{ end -}}
 {{- end }}
@@ -107,6 +136,15 @@ subjects:
 {{- $_ := set $config "machines" $machines -}}
 {{- else if not (or .Values.nodeRoles $config.join) -}}
 {{- fail "set nodeRoles for machines on AWS, or machines for any others" -}}
+{{- end -}}
+{{- if include "kubelet-ca.keyless" . -}}
+{{- range $key, $set := dict "metricsServer.enabled" .Values.metricsServer.enabled "addons" .Values.addons "join.roles" $config.join "config.lifetime" .Values.config.lifetime -}}
+{{- if $set }}{{ fail (print $key " needs a CA, and with ca.source: none kube-controller-manager signs") }}{{ end -}}
+{{- end -}}
+{{- if and (include "kubelet-ca.managementKubeconfig" .) (not .Values.managementKubeconfigSecret) -}}
+{{- fail "with ca.source: none the servers mount no file of a host, so set managementKubeconfigSecret" -}}
+{{- end -}}
+{{- $_ := set $config "caCert" "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt" -}}
 {{- end -}}
 {{- $source := .Values.ca.source -}}
 {{- $kmsKey := .Values.ca.kmsKey | default "" -}}

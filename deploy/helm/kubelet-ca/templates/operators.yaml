@@ -21,6 +21,10 @@ rules:
   - {apiGroups: [apps], resources: [daemonsets, replicasets], verbs: [get]}
   {{- end }}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
+  {{- if include "kubelet-ca.keyless" $ }}
+  # Tell a server who you are, since it is sent no token.
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create]}
+  {{- end }}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1beta1.metrics.k8s.io], verbs: [get]}
   - {apiGroups: [metrics.k8s.io], resources: [nodes], verbs: [list]}
   - {apiGroups: [monitoring.coreos.com], resources: [servicemonitors, podmonitors], verbs: [list]}

@@ -6,6 +6,7 @@ It asks for a Service that the installer can read, since Helm lets nobody grant 
 */}}
 {{- if lookup "v1" "Service" "default" "kubernetes" }}
 {{- $name := "kubelet-ca-pre-delete" }}
+{{- $keyless := include "kubelet-ca.keyless" . }}
 {{- /* The servers' own name would make the Pod one of the DaemonSet's. */}}
 {{- $labels := merge (dict "app.kubernetes.io/name" $name) (include "kubelet-ca.labels" . | fromYaml) }}
 {{- $before := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-weight" "-1" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
@@ -61,15 +62,16 @@ spec:
       restartPolicy: Never
       serviceAccountName: {{ $name }}
       # It reaches the API server and the kubelets from where the servers do.
-      hostNetwork: true
+      hostNetwork: {{ not $keyless }}
       dnsPolicy: Default
       enableServiceLinks: false
-      {{- range $key := list "nodeSelector" "affinity" "imagePullSecrets" }}
+      {{- range $key := list "affinity" "imagePullSecrets" }}
       {{- with get $.Values $key }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
       {{- end }}
-      tolerations: {{ toJson .Values.tolerations }}
+      nodeSelector: {{- include "kubelet-ca.nodeSelector" . | nindent 8 }}
+      tolerations: {{- include "kubelet-ca.tolerations" . | nindent 8 }}
       containers:
         - name: check
           image: {{ include "kubelet-ca.image" . }}
@@ -79,7 +81,7 @@ spec:
             - pre-delete
             - --namespace={{ .Release.Namespace }}
             - --helm-record={{ join "," $records }}
-          {{- if .Values.ports.apiServer }}
+          {{- if and .Values.ports.apiServer (not $keyless) }}
           env:
             - name: KUBERNETES_SERVICE_HOST
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

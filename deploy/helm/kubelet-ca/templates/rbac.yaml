@@ -1,3 +1,4 @@
+{{- $keyless := include "kubelet-ca.keyless" . -}}
 {{- $addons := include "kubelet-ca.addons" . | fromJsonArray -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -5,10 +6,17 @@ metadata:
   name: kubelet-ca-server
   labels: {{- include "kubelet-ca.labels" . | nindent 4 }}
 rules:
+  {{- if $keyless }}
+  # Approve and deny kubelets' requests, for this one signer. An admin with a token files a request to say who they are.
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [get, list, watch]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [update]}
+  - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [kubernetes.io/kubelet-serving], verbs: [approve]}
+  {{- else }}
   # Answer kubelets' requests, for this one signer.
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list, watch]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/status, certificatesigningrequests/approval], verbs: [update]}
   - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [kubernetes.io/kubelet-serving], verbs: [approve, sign]}
+  {{- end }}
   # See which nodes are Ready, and where their kubelets are.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   # Find verifiers for a rotation's gates, and virtual kubelets' pods.
@@ -23,7 +31,9 @@ rules:
   # Tell a new cluster from the one whose state is on the host.
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   # Check remote admins.
+  {{- if not $keyless }}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  {{- end }}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- range $addons }}
   {{- with .apiService }}

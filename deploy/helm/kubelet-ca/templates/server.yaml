@@ -1,3 +1,4 @@
+{{- $keyless := include "kubelet-ca.keyless" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -18,7 +19,7 @@ data:
   server.yaml: | {{- include "kubelet-ca.config" . | nindent 4 }}
 ---
 apiVersion: apps/v1
-kind: DaemonSet
+kind: {{ if $keyless }}Deployment{{ else }}DaemonSet{{ end }}
 metadata:
   name: kubelet-ca
   namespace: {{ .Release.Namespace }}
@@ -29,8 +30,11 @@ spec:
     matchLabels:
       app.kubernetes.io/name: kubelet-ca
   minReadySeconds: 10
+  {{- if $keyless }}
+  replicas: 2
+  {{- end }}
   {{- with .Values.updateStrategy }}
-  updateStrategy: {{- toYaml . | nindent 4 }}
+  {{ if $keyless }}strategy{{ else }}updateStrategy{{ end }}: {{- toYaml . | nindent 4 }}
   {{- end }}
   template:
     metadata:
@@ -39,13 +43,19 @@ spec:
       annotations: {{- toYaml (merge (dict "checksum/config" (include "kubelet-ca.config" . | sha256sum)) (.Values.podAnnotations | default dict) $scrape) | nindent 8 }}
     spec:
       serviceAccountName: kubelet-ca
+      {{- if $keyless }}
+      securityContext: {runAsNonRoot: true, fsGroup: 65534}
+      topologySpreadConstraints:
+        - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway, labelSelector: {matchLabels: {app.kubernetes.io/name: kubelet-ca}}}
+      {{- else }}
       # No CNI and no cluster DNS, and nodes' source addresses arrive unchanged.
       hostNetwork: true
+      {{- end }}
       dnsPolicy: Default
       enableServiceLinks: false
       priorityClassName: {{ .Values.priorityClassName }}
-      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      nodeSelector: {{- include "kubelet-ca.nodeSelector" . | nindent 8 }}
+      tolerations: {{- include "kubelet-ca.tolerations" . | nindent 8 }}
       {{- with .Values.affinity }}
       affinity: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -62,12 +72,12 @@ spec:
             - --config=/config/server.yaml
           env:
             - name: KUBELET_CA_REPLICA
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+              valueFrom: {fieldRef: {fieldPath: {{ if $keyless }}metadata.name{{ else }}spec.nodeName{{ end }}}}
             # The host's address. Until a cloud provider has initialised the Node, status.podIP
             # is empty and the server uses loopback, while status.hostIP would keep it from starting.
             - name: KUBELET_CA_ADVERTISE
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
-            {{- if .Values.ports.apiServer }}
+            {{- if and .Values.ports.apiServer (not $keyless) }}
             - name: KUBERNETES_SERVICE_HOST
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: KUBERNETES_SERVICE_PORT
@@ -84,27 +94,34 @@ spec:
             - {name: grpc, containerPort: {{ .Values.ports.grpc }}}
             - {name: http, containerPort: {{ .Values.ports.http }}}
           startupProbe:
-            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
+            httpGet: { {{- if not $keyless }}host: 127.0.0.1, {{ end }}path: /healthz, port: http}
             periodSeconds: 2
             failureThreshold: 60
           livenessProbe:
-            httpGet: {host: 127.0.0.1, path: /healthz, port: http}
+            httpGet: { {{- if not $keyless }}host: 127.0.0.1, {{ end }}path: /healthz, port: http}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {host: 127.0.0.1, path: /readyz, port: http}
+            httpGet: { {{- if not $keyless }}host: 127.0.0.1, {{ end }}path: /readyz, port: http}
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
+            {{- if $keyless }}
+            runAsUser: 65534
+            runAsGroup: 65534
+            {{- else }}
             # The CA's key is root's, with mode 0600. Owning it takes no capability.
             runAsUser: 0
             runAsGroup: 0
+            {{- end }}
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
+            {{- if not $keyless }}
             - {name: ca-cert, mountPath: {{ .Values.hostPaths.caCert }}, readOnly: true}
+            {{- end }}
             {{- with include "kubelet-ca.caKey" . }}
             - {name: ca-key, mountPath: {{ . }}, readOnly: true}
             {{- end }}
@@ -114,7 +131,9 @@ spec:
             {{- range $i, $file := include "kubelet-ca.joinFiles" . | fromJsonArray }}
             - {name: join-{{ $i }}, mountPath: {{ quote $file }}, readOnly: true}
             {{- end }}
+            {{- if not $keyless }}
             - {name: imported-keys, mountPath: {{ .Values.hostPaths.importedKeys }}, readOnly: true}
+            {{- end }}
             - {name: state, mountPath: {{ .Values.hostPaths.state }}}
             - {name: socket, mountPath: {{ .Values.hostPaths.socket }}}
             {{- with .Values.extraVolumeMounts }}
@@ -122,7 +141,9 @@ spec:
             {{- end }}
       volumes:
         - {name: config, configMap: {name: kubelet-ca-config}}
+        {{- if not $keyless }}
         - {name: ca-cert, hostPath: {path: {{ .Values.hostPaths.caCert }}, type: File}}
+        {{- end }}
         {{- with include "kubelet-ca.caKey" . }}
         - {name: ca-key, hostPath: {path: {{ . }}, type: File}}
         {{- end }}
@@ -136,9 +157,14 @@ spec:
         {{- range $i, $file := include "kubelet-ca.joinFiles" . | fromJsonArray }}
         - {name: join-{{ $i }}, hostPath: {path: {{ quote $file }}, type: File}}
         {{- end }}
+        {{- if $keyless }}
+        - {name: state, emptyDir: {}}
+        - {name: socket, emptyDir: {}}
+        {{- else }}
         - {name: imported-keys, hostPath: {path: {{ .Values.hostPaths.importedKeys }}, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: {{ .Values.hostPaths.state }}, type: DirectoryOrCreate}}
         - {name: socket, hostPath: {path: {{ .Values.hostPaths.socket }}, type: DirectoryOrCreate}}
+        {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	"github.com/kubeletca/kubelet-ca/internal/rpc"
@@ -45,9 +47,15 @@ func (s *Server) keylessProblem() error {
 	return keys.CheckKeyless(s.clusterCA)
 }
 
-// settleKeyless keeps a keyset that has no key in step with the config. One that has a key changes only by a rotation.
+// settleKeyless moves the keyset between the modes, and has it follow the cluster's CA while it has no key.
 func (s *Server) settleKeyless(ctx context.Context, keys *keyset.Snapshot) error {
 	switch {
+	case s.config.Keyless() && keys.NamesKeyFileOf(s.clusterCA):
+		// A replica that still signs would put it back.
+		if replicas, err := s.replicas(ctx); err != nil || slices.ContainsFunc(replicas, func(r replica.Status) bool { return !r.Keyless }) {
+			return err
+		}
+		return s.admin.DropKey(ctx, s.clusterCA)
 	case keys.Active().HasKey():
 	case s.config.CASource == serverconfig.FromFiles:
 		return s.admin.AdoptKey(ctx)

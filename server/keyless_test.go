@@ -25,6 +25,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/policy/names"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/rpc/adminconn"
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
@@ -156,6 +157,18 @@ func TestANewLeaderFailsTheUnsignedRequestOfANodeThatWasDeniedSince(t *testing.T
 	expect.Equal(t, failed, true)
 }
 
+func TestAnApprovalThatNobodySignsLapsesThoughItsNodeHasMovedOn(t *testing.T) {
+	t.Parallel()
+	c := newKeyless(t).lead()
+	c.list("rack1", "192.0.2.1")
+	hoarded := c.approved("rack1", "192.0.2.1")
+	signed := c.approved("rack1", "192.0.2.1")
+	c.signAsManager(signed, year)
+	c.Advance(16 * time.Minute)
+	expect.Eventually(t, func() error { return expect.Contains(c.outcome(hoarded.Name), "nothing signed it") })
+	expect.Equal(t, c.outcome(signed.Name), "issued")
+}
+
 func TestOrdersAndHoldsOutlastEachMoveBetweenTheModes(t *testing.T) {
 	t.Parallel()
 	c := newKeyless(t).lead()
@@ -212,7 +225,12 @@ func TestAKeylessServerApprovesNothingOverACAOfItsOwn(t *testing.T) {
 
 func TestAKeylessServerFollowsTheClustersCAAndNeverTrustsARetiredOneAgain(t *testing.T) {
 	t.Parallel()
-	c := newKeyless(t).lead()
+	c := newKeyless(t)
+	c.Config.CASource = serverconfig.FromFiles
+	c.lead()
+	c.Config.CASource = serverconfig.NoCA
+	c.lead()
+	expect.Eventually(t, func() error { return expect.Contains(c.Log.String(), "to kube-controller-manager") })
 	old := c.CA
 	c.UseCA(testpki.CA("kubernetes"))
 	c.lead().awaitPublished(old.Cert, c.CA.Cert)
@@ -234,6 +252,11 @@ func TestWhatNeedsACASaysSo(t *testing.T) {
 	expect.Error(t, err, "a rotation needs a CA")
 	_, err = c.rpc.RequestCA(t.Context(), &pb.RequestCARequest{})
 	wantOutcome(t, "ca csr", err, refusal.NoCA)
+	signing := newCluster(t).start()
+	signing.stage(&pb.StageCARequest{})
+	backup := testpki.Must(signing.rpc.BackupKeyset(t.Context(), &pb.BackupKeysetRequest{})).GetKeyset()
+	_, err = adminconn.Restore(t.Context(), c.rpc, backup, &pb.ChangeOptions{Force: true})
+	wantOutcome(t, "keyset restore", err, refusal.NoCA)
 	_, err = c.rpc.ReissueNodes(t.Context(), &pb.ReissueNodesRequest{All: true})
 	wantOutcome(t, "nodes reissue", err, refusal.NoCA)
 }

@@ -14,7 +14,7 @@ tests:
           - exp_labels: {severity: warning, id: a}
             exp_annotations:
               summary: The CA that signs kubelet certificates expires within 90 days.
-              runbook: Run `kubelet-ca ca rotate`. By ordinary renewal it takes one certificate lifetime.
+              runbook: Run `kubelet-ca ca rotate`. By ordinary renewal it takes one certificate lifetime. If the servers only approve, renew the cluster CA instead.
   - interval: 1m
     input_series:
       - {series: 'kubelet_ca_cross_certificate_expiry_timestamp_seconds{id="a",state="retired"}', values: '7776600x60'}

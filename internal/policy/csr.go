@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"encoding/pem"
 	"net/netip"
 	"slices"
 	"strings"
@@ -41,7 +42,12 @@ func CheckNodeRequest(a *APIRequest) (CheckedRequest, error) {
 }
 
 func checkAPIRequest(a *APIRequest) (CheckedRequest, error) {
-	r, err := ParseRequest(a.CSR)
+	// Kubernetes takes the first PEM block, wherever it is. A request in DER could hide one for kube-controller-manager to sign.
+	csr := a.CSR
+	if block, _ := pem.Decode(csr); block != nil {
+		csr = block.Bytes
+	}
+	r, err := ParseRequest(csr)
 	if err != nil {
 		return CheckedRequest{}, err
 	}

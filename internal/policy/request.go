@@ -75,11 +75,11 @@ func ClaimedName(data []byte) string {
 	return strings.TrimPrefix(csr.Subject.CommonName, NodePrefix)
 }
 
-// parseCSR takes the first PEM block wherever it is, as Kubernetes does. Otherwise a request could
-// be one CSR to us, and hide another inside it for kube-controller-manager to sign.
 func parseCSR(data []byte) (*x509.CertificateRequest, error) {
-	if block, _ := pem.Decode(data); block != nil {
-		data = block.Bytes
+	if len(data) > 0 && data[0] != 0x30 {
+		if block, _ := pem.Decode(data); block != nil {
+			data = block.Bytes
+		}
 	}
 	return x509.ParseCertificateRequest(data)
 }

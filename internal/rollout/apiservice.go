@@ -22,7 +22,7 @@ func (r *Rollout) planMetricsAPI(ctx context.Context, plan *Plan, m *metricsServ
 	}
 	if m.API.Insecure {
 		if on {
-			plan.leaveOpen("kube-apiserver does not verify metrics-server, which only a change to metrics-server's own files can keep up; %s", exportAdvice)
+			plan.leaveOpen("kube-apiserver does not verify metrics-server, which only a change to metrics-server's own files can keep up; %s", plan.certificateAdvice())
 		}
 		return
 	}
@@ -54,7 +54,7 @@ func (r *Rollout) planMetricsAPI(ctx context.Context, plan *Plan, m *metricsServ
 	}, "Stop kube-apiserver verifying metrics-server, since %s", why)
 	plan.writes("the APIService " + kube.MetricsAPI + ": insecureSkipTLSVerify: true, and no caBundle")
 	if on {
-		plan.leaveOpen("kube-apiserver's connection to metrics-server; %s", exportAdvice)
+		plan.leaveOpen("kube-apiserver's connection to metrics-server; %s", plan.certificateAdvice())
 	}
 }
 
@@ -79,4 +79,12 @@ func (r *Rollout) skipVerification(ctx context.Context) error {
 		write := func() error { return patch([]byte(`{"spec": {"insecureSkipTLSVerify": true, "caBundle": null}}`)) }
 		return owner.AsGuest(before, write, patch)
 	})
+}
+
+// certificateAdvice says how metrics-server gets a certificate that kube-apiserver can verify.
+func (p *Plan) certificateAdvice() string {
+	if p.keyless {
+		return "a certificate for it needs a CA, and the servers only approve, so get one from another issuer"
+	}
+	return exportAdvice
 }

@@ -51,7 +51,7 @@ func TestDeploy(t *testing.T) {
 				t.Errorf("with ca.source: none, the chart still has %s", power)
 			}
 		}
-		if anywhere := h.Run(append([]string{"helm", "template", "--set", "ca.source=none,nodeSelector=null"}, chart...)...); strings.Contains(anywhere, `control-plane: ""`) {
+		if anywhere := h.Run(append([]string{"helm", "template", "--set", "ca.source=none,ca.onWorkers=true"}, chart...)...); strings.Contains(anywhere, `control-plane: ""`) {
 			t.Error("the servers still need a control-plane Node")
 		}
 

@@ -42,7 +42,7 @@ func TestApproveOnly(t *testing.T) {
 		c.first.Until(managerSigns, generalSigner)
 		c.first.Until(inOwn+"doctor", "Yes.", "is set to sign what the servers approve")
 		c.wantRecorded(worker, "observed")
-		c.Must(c.fromLaptop(inOwn + "ca rotate --yes").Fails("a rotation needs a CA"))
+		c.Must(c.fromLaptop(inOwn + "ca rotate").Fails("a rotation needs a CA"))
 		c.checkAdminWithToken()
 
 		c.Step("to signing")

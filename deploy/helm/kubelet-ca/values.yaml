@@ -40,6 +40,8 @@ ca:
   # none: no key, so the servers only approve, in a Deployment that needs nothing of its host (docs/approve-only.md).
   source: files
   kmsKey: ""
+  # With none: let the servers run on workers, for a cluster that has no control-plane Node. Helm does that by itself where it can see so.
+  onWorkers: false
 
 # Paths on the control-plane hosts. Each has the same path in the container.
 hostPaths:
@@ -66,7 +68,6 @@ config: {}
 #   - {service: kube-system/metrics-server, secret: metrics-server-tls, apiService: v1beta1.metrics.k8s.io}
 addons: []
 
-# With ca.source: none, Helm drops this label if it sees that no Node has it.
 nodeSelector:
   node-role.kubernetes.io/control-plane: ""
 # It has to run on a node that is not Ready, or that the cloud controller has yet to initialise.

@@ -32,6 +32,7 @@ type statusReport struct {
 	Warnings []string        `json:"warnings"`
 	Errors   []string        `json:"errors"`
 	NextStep string          `json:"nextStep"`
+	Keyless  bool            `json:"keyless,omitempty"`
 }
 
 type requestReport struct {
@@ -103,6 +104,9 @@ func statusOf(s *pb.GetStatusResponse) (*statusReport, error) {
 		Cluster: s.GetClusterName(), Revision: s.GetRevision(), Store: s.GetStore(), CAs: []caReport{},
 		Allowed: ordersOf(s.GetAllowed()), Denied: ordersOf(s.GetDenied()), NextStep: rotate.NextStep(s), Warnings: listOf(s.GetWarnings()),
 		Errors: slices.DeleteFunc([]string{s.GetStoreError(), s.GetReplicasError()}, func(e string) bool { return e == "" }),
+	}
+	if r.Keyless = s.GetKeyless(); r.Keyless && r.NextStep != "" {
+		r.NextStep = "kubelet-ca ca retire, once no kubelet serves a certificate of the cluster's old CA"
 	}
 	for _, ca := range s.GetCas() {
 		cert, err := x509.ParseCertificate(ca.GetCertificate())
@@ -194,5 +198,9 @@ func (r *statusReport) Print(page *term.Page) {
 	for _, warning := range r.Warnings {
 		page.Linef("Warning: %s.", warning)
 	}
-	page.Linef("Next: %s", cmp.Or(r.NextStep, "nothing. `kubelet-ca ca rotate` starts a rotation"))
+	idle := "nothing. `kubelet-ca ca rotate` starts a rotation"
+	if r.Keyless {
+		idle = "nothing. The servers only approve, and kube-controller-manager signs"
+	}
+	page.Linef("Next: %s", cmp.Or(r.NextStep, idle))
 }

@@ -29,8 +29,8 @@ func (p *Proposal) proposeCA(ctx context.Context, cluster *doctor.Cluster, nodes
 	}
 	switch {
 	case !slices.ContainsFunc(nodes, func(n fleet.Node) bool { return n.ControlPlane }):
-		p.proposeKeyless(managers, "No Node has the label node-role.kubernetes.io/control-plane")
-		p.top = append(p.top, comment("The servers then run on workers. docs/security.md says what such a worker could do."), "nodeSelector: null")
+		p.proposeKeyless(managers, "No Node has the label node-role.kubernetes.io/control-plane",
+			comment("docs/security.md says what a worker that hosts one could do."), "onWorkers: true")
 		return nil
 	case p.keyless:
 		p.proposeKeyless(managers, "You gave --no-key")
@@ -77,10 +77,11 @@ func runsAsAnotherUser(program fleet.Program) bool {
 	return user != nil && *user != 0
 }
 
-// proposeKeyless takes a reason that begins a sentence.
-func (p *Proposal) proposeKeyless(managers []fleet.Program, why string) {
+// proposeKeyless takes a reason that begins a sentence, and more lines for the key ca.
+func (p *Proposal) proposeKeyless(managers []fleet.Program, why string, more ...string) {
 	p.keyless = true
-	p.top = append(p.top, comment("%s, so the servers only approve, and kube-controller-manager signs (docs/approve-only.md).", why), "ca:", "  source: none")
+	p.top = append(p.top, comment("%s, so the servers only approve, and kube-controller-manager signs (docs/approve-only.md).", why))
+	p.top = append(p.top, under("ca", append([]string{"source: none"}, more...))...)
 	signsNothing := func(m fleet.Program) bool {
 		return m.Unreadable == nil && !m.SignsServing() && m.Flag("cluster-signing-kubelet-client-cert-file") == ""
 	}

@@ -153,10 +153,10 @@ func TestWhereTheKeyCannotBeHadTheServersOnlyApprove(t *testing.T) {
 	manager := kubesim.Mirror("cp1", "kube-controller-manager", "--cluster-signing-cert-file="+kubesim.PKI+"/ca.crt", "--cluster-signing-key-file="+kubesim.PKI+"/ca.key")
 	manager.Spec.SecurityContext = &corev1.PodSecurityContext{RunAsUser: new(int64(65535))}
 	for why, change := range map[string]func(*world){
-		"--no-key":           func(w *world) { w.noKey = true },
-		"another user":       func(w *world) { w.objects = append(w.objects, manager) },
-		"Talos":              func(w *world) { w.nodes[0].Status.NodeInfo.OSImage = "Talos (v1.11.0)" },
-		"nodeSelector: null": func(w *world) { w.nodes = w.nodes[1:] },
+		"--no-key":        func(w *world) { w.noKey = true },
+		"another user":    func(w *world) { w.objects = append(w.objects, manager) },
+		"Talos":           func(w *world) { w.nodes[0].Status.NodeInfo.OSImage = "Talos (v1.11.0)" },
+		"onWorkers: true": func(w *world) { w.nodes = w.nodes[1:] },
 	} {
 		t.Run(why, func(t *testing.T) {
 			w := ordinary(t, "192.168.1.", 1, 1)

@@ -116,7 +116,7 @@ const (
 func (c *Config) Keyless() bool { return c.CASource == NoCA }
 
 const (
-	// approvalLifetime is longer than Kubernetes keeps a request that is not signed.
+	// approvalLifetime is far longer than an approval may go unsigned, and covers a day with no leader to see the certificate.
 	approvalLifetime = 25 * time.Hour
 	// othersLifetime is kube-controller-manager's default.
 	othersLifetime = 365 * 24 * time.Hour

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
+	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 )
@@ -38,7 +39,7 @@ func (e *exam) checkCAExpiry(_ context.Context, c *check) error {
 	const day = 24 * time.Hour
 	c.summarize("the CA %q expires at %s", name, text.When(expires, e.now))
 	fix := e.unlessEKS("renew the cluster CA; kubelet-ca check-expiration shows what else it signed", "have EKS replace the cluster's CA, or move to a new cluster")
-	if e.installed() {
+	if e.installed() && !replica.AnyKeyless(e.replicas) {
 		fix = "kubelet-ca ca rotate, and give verifiers the published bundle"
 	}
 	switch left := expires.Sub(e.now); {

@@ -23,6 +23,8 @@ func TestWithKeylessServersNoSignerOrAnotherApproverIsAFailure(t *testing.T) {
 		request.Status.Certificate = []byte(certificate)
 		return request
 	}
+	tenants := approved("Rival", time.Minute, "signed")
+	tenants.Spec.Username = "system:serviceaccount:shop:web"
 	for what, tc := range map[string]struct {
 		object runtime.Object
 		check  string
@@ -33,6 +35,7 @@ func TestWithKeylessServersNoSignerOrAnotherApproverIsAFailure(t *testing.T) {
 		"no signer":                    {kubesim.Mirror("cp", "kube-controller-manager"), "rival-signer", fail, "does not sign what they approve"},
 		"a hidden signer that is idle": {approved(kube.ApprovedReason, 2*time.Minute, ""), "csrs", fail, "approved, but nothing signs it"},
 		"another approver":             {approved("Rival", time.Minute, "signed"), "rival-approvers", fail, "someone else approved"},
+		"a tenant's request":           {tenants, "rival-approvers", fail, "someone else approved"},
 		"the approver before":          {approved("Rival", 30*time.Minute, "signed"), "rival-approvers", warn, "someone else approved"},
 	} {
 		t.Run(what, func(t *testing.T) {

@@ -58,7 +58,7 @@ func (e *exam) checkRivals(ctx context.Context, c *check) error {
 	severity := warn
 	for i := range requests {
 		approval, ok := kube.Condition(&requests[i], certsv1.CertificateApproved)
-		if ok && approval.Reason != kube.ApprovedReason && strings.HasPrefix(requests[i].Spec.Username, policy.NodePrefix) {
+		if ok && approval.Reason != kube.ApprovedReason && e.isOursToApprove(&requests[i]) {
 			others = append(others, requests[i].Name+" ("+approval.Reason+")")
 			if e.passedByKeylessServers(approval.LastUpdateTime.Time) {
 				severity = fail
@@ -74,6 +74,16 @@ func (e *exam) checkRivals(ctx context.Context, c *check) error {
 		c.summarize("no other approver was seen")
 	}
 	return nil
+}
+
+// isOursToApprove leaves out a virtual kubelet's request, since some approve their own. With a CA, the check on the other signer covers all but nodes.
+func (e *exam) isOursToApprove(request *certsv1.CertificateSigningRequest) bool {
+	if strings.HasPrefix(request.Spec.Username, policy.NodePrefix) {
+		return true
+	}
+	name := policy.ClaimedName(request.Spec.Request)
+	virtual := slices.ContainsFunc(e.nodes, func(n fleet.Node) bool { return n.Name == name && !n.Machine })
+	return replica.AnyKeyless(e.replicas) && !virtual
 }
 
 // passedByKeylessServers reports whether an approval at that time took the place of the policy, with nothing left to stop it.

@@ -200,12 +200,16 @@ func (b bearer) GetRequestMetadata(ctx context.Context, _ ...string) (map[string
 		return nil, err
 	}
 	token := sent.Get("Authorization")
-	if token == "" || b.withheld {
+	hasKeys := ctx.Value(carriesKeys{}) != nil
+	if hasKeys && b.withheld {
+		return nil, errors.New("the backup has a CA's key in it, and is not sent to servers that only approve")
+	}
+	if (token == "" && !hasKeys) || b.withheld {
 		return map[string]string{}, nil
 	}
 	keyless, err := b.checkChart(ctx)
 	if keyless {
-		err = errors.New("the chart's servers have no CA, but the one that answered has; it gets no token, so try again when their rollout has ended")
+		err = errors.New("the chart's servers have no CA, but the one that answered has; it gets no token or key, so try again when their rollout has ended")
 	}
 	if err != nil {
 		return nil, err

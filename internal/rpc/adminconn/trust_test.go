@@ -37,7 +37,7 @@ func (tokenThief) GetStatus(ctx context.Context, _ *pb.GetStatusRequest) (*pb.Ge
 	return &pb.GetStatusResponse{Store: strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), "")}, nil
 }
 
-func TestATokenGoesOnlyToAServerThatTheChartGaveACA(t *testing.T) {
+func TestATokenOrAKeyGoesOnlyToAServerThatTheChartGaveACA(t *testing.T) {
 	own := testpki.Must(introduce.Self("replica", []string{policy.ServerName}, time.Now(), time.Hour))
 	ownPEM := string(pkiutil.EncodeCertificates(own.Leaf))
 	server := grpc.NewServer(grpc.Creds(credentials.NewTLS(&tls.Config{Certificates: []tls.Certificate{*own}, MinVersion: tls.VersionTLS13})))
@@ -83,6 +83,9 @@ func TestATokenGoesOnlyToAServerThatTheChartGaveACA(t *testing.T) {
 			defer func() { _ = conn.Close() }()
 			status, err := pb.NewAdminServiceClient(conn).GetStatus(t.Context(), &pb.GetStatusRequest{})
 			expect.Equal(t, status.GetStore(), tc.token)
+			_, restoreErr := adminconn.Restore(t.Context(), pb.NewAdminServiceClient(conn), []byte("BEGIN PRIVATE KEY"), nil)
+			arrived := strings.Contains(restoreErr.Error(), "not implemented")
+			expect.Equal(t, arrived, tc.token != "")
 			if tc.failure == "" {
 				expect.OK(t, err)
 			} else {

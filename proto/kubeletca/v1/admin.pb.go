@@ -7,13 +7,14 @@
 package kubeletcav1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -578,8 +579,10 @@ type GetStatusResponse struct {
 	// What works today, and needs attention.
 	Warnings       []string        `protobuf:"bytes,12,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	PendingRequest *PendingRequest `protobuf:"bytes,13,opt,name=pending_request,json=pendingRequest,proto3" json:"pending_request,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Whether the server has no CA, and only approves.
+	Keyless       bool `protobuf:"varint,14,opt,name=keyless,proto3" json:"keyless,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -701,6 +704,13 @@ func (x *GetStatusResponse) GetPendingRequest() *PendingRequest {
 		return x.PendingRequest
 	}
 	return nil
+}
+
+func (x *GetStatusResponse) GetKeyless() bool {
+	if x != nil {
+		return x.Keyless
+	}
+	return false
 }
 
 // PendingRequest is a key that waits for an outside CA to sign its certificate.
@@ -3835,7 +3845,7 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x05total\x18\x01 \x01(\rR\x05total\x12\x17\n" +
 	"\aneed_ca\x18\x02 \x01(\rR\x06needCa\x12\x18\n" +
 	"\aunknown\x18\x03 \x01(\rR\aunknown\"\x12\n" +
-	"\x10GetStatusRequest\"\xc3\x04\n" +
+	"\x10GetStatusRequest\"\xdd\x04\n" +
 	"\x11GetStatusResponse\x12!\n" +
 	"\fcluster_name\x18\x01 \x01(\tR\vclusterName\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x04R\brevision\x12\x14\n" +
@@ -3851,7 +3861,8 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	" \x03(\v2\x17.kubeletca.v1.NodeOrderR\x06denied\x125\n" +
 	"\areissue\x18\v \x01(\v2\x1b.kubeletca.v1.ReissueStatusR\areissue\x12\x1a\n" +
 	"\bwarnings\x18\f \x03(\tR\bwarnings\x12E\n" +
-	"\x0fpending_request\x18\r \x01(\v2\x1c.kubeletca.v1.PendingRequestR\x0ependingRequest\"o\n" +
+	"\x0fpending_request\x18\r \x01(\v2\x1c.kubeletca.v1.PendingRequestR\x0ependingRequest\x12\x18\n" +
+	"\akeyless\x18\x0e \x01(\bR\akeyless\"o\n" +
 	"\x0ePendingRequest\x12\x10\n" +
 	"\x03csr\x18\x01 \x01(\fR\x03csr\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x129\n" +

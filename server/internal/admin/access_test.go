@@ -13,6 +13,7 @@ import (
 	k8stesting "k8s.io/client-go/testing"
 
 	"github.com/kubeletca/kubelet-ca/internal/audit"
+	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
@@ -31,7 +32,7 @@ func TestWhoIsAnAdmin(t *testing.T) {
 		review.Status.Allowed = review.Spec.User != "reader" || review.Spec.ResourceAttributes.Verb == "get"
 		return true, review, nil
 	})
-	s := &Service{API: &cluster.API{Client: client}}
+	s := &Service{Config: &serverconfig.Config{}, API: &cluster.API{Client: client}}
 	const status, backup = pb.AdminService_GetStatus_FullMethodName, pb.AdminService_BackupKeyset_FullMethodName
 	for _, tc := range []struct {
 		token, method string

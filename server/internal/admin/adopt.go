@@ -34,3 +34,13 @@ func (s *Service) AdoptKey(ctx context.Context) error {
 	})
 	return err
 }
+
+// DropKey has the keyset forget where the cluster CA's key is.
+func (s *Service) DropKey(ctx context.Context, signer *x509.Certificate) error {
+	_, err := s.change(asServer(ctx), audit.Change{Action: "drop-key"}, nil, func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
+		plan.CaId = string(next.Active().ID)
+		plan.Summary = "leave signing as CA " + plan.GetCaId() + " to kube-controller-manager"
+		return next.DropKeyFile(signer)
+	})
+	return err
+}

@@ -160,7 +160,7 @@ func (s *Service) ReadAudit(request *pb.ReadAuditRequest, stream pb.AdminService
 
 // gaps returns, as JSON, those that could matter to a query.
 func (s *Service) gaps(ctx context.Context, files *audit.Files, query *audit.Query) ([]byte, error) {
-	lifetime := max(s.Config.Lifetime, s.Config.Join.Lifetime)
+	lifetime := max(s.Config.CertificateLifetime(), s.Config.Join.Lifetime)
 	for i := range s.Config.CSR.VirtualKubelets {
 		lifetime = max(lifetime, s.Config.CSR.VirtualKubelets[i].Lifetime)
 	}

@@ -36,6 +36,9 @@ func (s *Service) restore(ctx context.Context, backup []byte, options *pb.Change
 	if err != nil {
 		return nil, refusal.New(refusal.BadRequest, "the backup %v", err)
 	}
+	if s.Config.Keyless() && next.HoldsKeys() {
+		return nil, refusal.New(refusal.NoCA, "the backup has a CA's key in it, and these servers only approve")
+	}
 	plan := &pb.Plan{Summary: fmt.Sprintf("restore the backup of revision %d", next.Revision)}
 	// The store is read directly, since the keeper will not follow one that has gone back in time.
 	stored, version, err := keyset.Read(ctx, s.Keeper.Store)

@@ -18,7 +18,7 @@ import (
 
 // GetStatus implements AdminService. It answers from the last good keyset if the store does not.
 func (s *Service) GetStatus(ctx context.Context, _ *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {
-	status := &pb.GetStatusResponse{ClusterName: s.Config.ClusterName, Store: s.Keeper.Store.String()}
+	status := &pb.GetStatusResponse{ClusterName: s.Config.ClusterName, Store: s.Keeper.Store.String(), Keyless: s.Config.Keyless()}
 	keys, _, err := s.Keeper.Refresh(ctx)
 	if err != nil {
 		status.StoreError = plans.Text(err.Error())

@@ -33,6 +33,10 @@ type Follower struct {
 	Rewound *loop.Signal
 	// Broken, if set, is called when the store stops being current. It is current again after its next Replace.
 	Broken func()
+	// Resumed, if set, is called when a watch goes on from its last event. Other kinds of object may still have been lost since that.
+	Resumed func()
+	// rewound is closed by a restore since the last list. Only the reflector's goroutine uses it.
+	rewound <-chan struct{}
 
 	// resumable is set while a watch may go on from the last version that was seen.
 	resumable atomic.Bool
@@ -52,6 +56,7 @@ func (f *Follower) Run(ctx context.Context) {
 }
 
 func (f *Follower) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+	f.rewound = f.Rewound.Wait()
 	list, err := f.List(ctx, options)
 	f.resumable.Store(err == nil)
 	f.landmark.Store(nil)
@@ -59,7 +64,6 @@ func (f *Follower) list(ctx context.Context, options metav1.ListOptions) (runtim
 }
 
 func (f *Follower) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	rewound := f.Rewound.Wait()
 	due := time.Now()
 	if options.TimeoutSeconds != nil {
 		due = due.Add(time.Duration(*options.TimeoutSeconds) * time.Second)
@@ -69,6 +73,7 @@ func (f *Follower) watch(ctx context.Context, options metav1.ListOptions) (watch
 		f.broke()
 		return nil, err
 	}
+	rewound := f.rewound
 	out := make(chan watch.Event)
 	proxy := watch.NewProxyWatcher(out)
 	go func() {
@@ -88,26 +93,39 @@ func (f *Follower) watch(ctx context.Context, options metav1.ListOptions) (watch
 func (f *Follower) open(ctx context.Context, options metav1.ListOptions) (watch.Interface, trail, error) {
 	resumable := f.resumable.Swap(false)
 	last := f.landmark.Swap(nil)
+	broken := apierrors.NewResourceExpired("the watch was broken, and the cluster may have gone back in time since")
 	switch {
 	case options.SendInitialEvents != nil:
 		options.ResourceVersion = ""
-	case resumable:
-	case last != nil:
+		f.rewound = f.Rewound.Wait()
+	case isClosed(f.rewound), !resumable && last == nil:
+		return nil, trail{}, broken
+	case !resumable:
 		options.ResourceVersion = last.after
 		events, err := f.Watch(ctx, options)
 		if err != nil {
 			return nil, trail{}, err
 		}
-		if last.comesNext(ctx, events) {
-			return events, trail{version: last.version, last: last}, nil
+		if !last.comesNext(ctx, events) {
+			events.Stop()
+			return nil, trail{}, broken
 		}
-		events.Stop()
-		fallthrough
-	default:
-		return nil, trail{}, apierrors.NewResourceExpired("the watch was broken, and the cluster may have gone back in time since")
+		if f.Resumed != nil {
+			f.Resumed()
+		}
+		return events, trail{version: last.version, last: last}, nil
 	}
 	events, err := f.Watch(ctx, options)
 	return events, trail{version: options.ResourceVersion}, err
+}
+
+func isClosed(signal <-chan struct{}) bool {
+	select {
+	case <-signal:
+		return true
+	default:
+		return false
+	}
 }
 
 // relay passes events on, and reports whether their source ended them.

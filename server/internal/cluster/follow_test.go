@@ -23,6 +23,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
+	"github.com/kubeletca/kubelet-ca/server/internal/loop"
 )
 
 // A restorable API sends no event, as a real one does for a watch that resumes from a version in its future.
@@ -99,24 +100,26 @@ func TestAWatchThatEndedEarlyGoesOnOnlyIfItsLastEventIsRepeated(t *testing.T) {
 		return &corev1.Node{ObjectMeta: metav1.ObjectMeta{UID: uid, ResourceVersion: version}}
 	}
 	for what, tc := range map[string]struct {
-		repeated *corev1.Node
-		goesOn   bool
+		repeated        *corev1.Node
+		rewound, goesOn bool
 	}{
-		"the same event":                 {node("b", "12"), true},
-		"another object at that version": {node("other", "12"), false},
-		"that object at another version": {node("b", "13"), false},
+		"the same event":                  {repeated: node("b", "12"), goesOn: true},
+		"the same event, after a restore": {repeated: node("b", "12"), rewound: true},
+		"another object at that version":  {repeated: node("other", "12")},
+		"that object at another version":  {repeated: node("b", "13")},
 	} {
 		t.Run(what, func(t *testing.T) {
 			first, second := watch.NewRaceFreeFake(), watch.NewRaceFreeFake()
 			from := map[string]watch.Interface{"10": first, "11": second}
-			broken := false
+			var broken, resumed bool
 			f := &Follower{
 				Watch: func(_ context.Context, o metav1.ListOptions) (watch.Interface, error) {
 					return from[o.ResourceVersion], nil
 				},
-				Broken: func() { broken = true },
+				Broken: func() { broken = true }, Resumed: func() { resumed = true }, Rewound: &loop.Signal{},
+				List: func(context.Context, metav1.ListOptions) (runtime.Object, error) { return &corev1.NodeList{}, nil },
 			}
-			f.resumable.Store(true)
+			testpki.Must(f.list(t.Context(), metav1.ListOptions{}))
 			relayed := testpki.Must(f.watch(t.Context(), metav1.ListOptions{ResourceVersion: "10", TimeoutSeconds: new(int64(300))}))
 			first.Add(node("a", "11"))
 			first.Add(node("b", "12"))
@@ -126,11 +129,15 @@ func TestAWatchThatEndedEarlyGoesOnOnlyIfItsLastEventIsRepeated(t *testing.T) {
 			}
 			relayed.Stop()
 
+			if tc.rewound {
+				f.Rewound.Fire()
+			}
 			next := node("c", "14")
 			second.Add(tc.repeated)
 			second.Add(next)
 			relayed, err := f.watch(t.Context(), metav1.ListOptions{ResourceVersion: "12"})
 			expect.Equal(t, broken, !tc.goesOn)
+			expect.Equal(t, resumed, tc.goesOn)
 			if !tc.goesOn {
 				expect.Error(t, err, "gone back in time")
 				return

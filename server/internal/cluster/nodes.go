@@ -24,7 +24,7 @@ type nodeStore struct {
 	// changed is called when Nodes are listed, added or updated.
 	changed func()
 	listed  atomic.Bool
-	// listings counts the times that all Nodes were listed. broken is set from the end of a watch until the next.
+	// listings counts the times that all Nodes were listed, or their watch was mended. broken is set from the end of a watch until the next.
 	listings atomic.Uint64
 	broken   atomic.Bool
 	// moved fires when a Node is added or deleted, or its addresses or its readiness change.
@@ -75,10 +75,15 @@ func (s *nodeStore) Replace(objects []any, _ string) error {
 	s.changed()
 	s.listed.Store(true)
 	s.broken.Store(false)
+	s.doubt()
+	return nil
+}
+
+// doubt has all that the server stores in the cluster read again.
+func (s *nodeStore) doubt() {
 	s.listings.Add(1)
 	s.changes.addAll()
 	s.moved.Fire()
-	return nil
 }
 
 // Add implements cache.ReflectorStore.
@@ -126,7 +131,7 @@ func (s *nodeStore) follow(ctx context.Context, api *API) {
 		List: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
 			return listSlim(ctx, nodes, o)
 		},
-		Broken: func() { s.broken.Store(true) },
+		Broken: func() { s.broken.Store(true) }, Resumed: s.doubt,
 	}
 	follower.Run(ctx)
 }

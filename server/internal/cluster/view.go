@@ -97,7 +97,7 @@ func (v *View) Listing(addr netip.Addr) []fleet.Node { return v.nodes.listing(ad
 // Labelled returns the Nodes whose names have this first label.
 func (v *View) Labelled(label string) []fleet.Node { return v.nodes.labelled(label) }
 
-// Listings counts the times that all Nodes were listed. When it changes, what the server has stored in the cluster may have been lost in a restore.
+// Listings counts the times that all Nodes were listed, or their watch was mended. When it changes, what the server has stored in the cluster may have been lost in a restore.
 func (v *View) Listings() uint64 { return v.nodes.listings.Load() }
 
 // Moved fires when a Node is added or deleted, or its addresses or its readiness change.

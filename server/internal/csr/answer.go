@@ -24,7 +24,7 @@ const (
 	// selfApproval is how long a virtual kubelet gets to approve its own request.
 	// It updates the object that it created, so any write of ours before that gives it a conflict.
 	selfApproval = 3 * time.Second
-	// reconsider is how often a request is decided again that was refused but not denied, or approved but not signed.
+	// reconsider is how often a request that was refused, but not denied, is decided again.
 	reconsider = time.Minute
 
 	approvedOnly = "kubelet-ca checked the requester and every name"
@@ -34,9 +34,6 @@ const (
 func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSigningRequest, n *note) (again time.Duration, err error) {
 	if n.answered {
 		return 0, nil
-	}
-	if since := time.Since(n.approved); since < reconsider {
-		return reconsider - since, nil
 	}
 	waited := c.Now().Sub(n.firstSeen)
 	if _, virtual := c.Policy.VirtualKubeletFor(request.Spec.Username); virtual && !kube.Approved(request) && waited < selfApproval {
@@ -57,10 +54,6 @@ func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSig
 		err = c.issue(ctx, request, grant, record, n)
 	}
 	switch {
-	case err == nil && c.Keyless:
-		// The signer may be off for a while, and the node be denied meanwhile.
-		n.approved = time.Now()
-		return reconsider, nil
 	case err == nil, errors.Is(err, errGone):
 		n.answered = true
 		return 0, nil

@@ -61,8 +61,9 @@ type Controller struct {
 	Log       *slog.Logger
 	Now       func() time.Time
 
-	waiting waiting
-	listed  atomic.Bool
+	waiting  waiting
+	unsigned unsigned
+	listed   atomic.Bool
 	// answering has a slot for each request that is being signed or written.
 	answering chan struct{}
 	// queue has requesters. Those who were waiting when the requests were listed join it from backlog only when it is empty, so a new node goes ahead of them.
@@ -80,6 +81,7 @@ func (c *Controller) Run(ctx context.Context) {
 		{Name: "answering the requests", Run: c.answerAll},
 		{Name: "counting the requests", Every: 2 * time.Second, Do: c.takeStock},
 		{Name: "denying the names that a token took over", Every: time.Minute, Wake: &c.Takeovers.found, Do: c.Takeovers.settleAll},
+		{Name: "withdrawing approvals that nobody signs", Every: 5 * time.Second, Do: c.withdrawApprovals, Off: !c.Keyless || c.Mode == serverconfig.Observe},
 		{Name: "pruning the notes of takeovers", Every: time.Hour, Do: c.Takeovers.prune},
 		{Name: "recording other signers' certificates", After: c.listed.Load, Every: time.Second, Do: c.Witness.record},
 	}...)

@@ -60,9 +60,8 @@ type note struct {
 	failures  int
 	// answered guards against the watch, which lags behind our own writes.
 	answered bool
-	// recorded is set once its approval is in the audit log, and approved is when it was last found fit to be signed by another.
+	// recorded is set once its approval is in the audit log.
 	recorded bool
-	approved time.Time
 	// told is the last outcome that was logged or made an Event.
 	told string
 	// signed is the chain that was signed for it, which may not have been written yet.

@@ -62,6 +62,9 @@ func (w watcher) see(object any) (_ *certsv1.CertificateSigningRequest, ours boo
 	if ok {
 		w.Witness.see(request)
 	}
+	if ok && w.Keyless {
+		w.unsigned.see(request)
+	}
 	if ok && w.Mode != serverconfig.Observe {
 		w.Takeovers.see(request)
 	}
@@ -88,6 +91,7 @@ func (w watcher) Update(object any) error {
 func (w watcher) Delete(object any) error {
 	if request, ok := object.(*certsv1.CertificateSigningRequest); ok {
 		w.waiting.remove(request)
+		w.unsigned.forget(request.Name)
 	}
 	return nil
 }

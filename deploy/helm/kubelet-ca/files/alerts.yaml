@@ -8,7 +8,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The CA that signs kubelet certificates expires within 90 days.
-          runbook: Run `kubelet-ca ca rotate`. By ordinary renewal it takes one certificate lifetime.
+          runbook: Run `kubelet-ca ca rotate`. By ordinary renewal it takes one certificate lifetime. If the servers only approve, renew the cluster CA instead.
       - alert: KubeletCACrossCertificateExpiring
         expr: min by (id) (kubelet_ca_cross_certificate_expiry_timestamp_seconds) - time() < 90 * 86400
         for: 15m

@@ -46,7 +46,7 @@ subjects:
 {{- if eq .Values.ca.source "none" }}true{{ end -}}
 {{- end }}
 
-{{/* Keyless servers may run on workers only where Helm can see that there is no other Node. `helm template` sees nothing. */}}
+{{/* Keyless servers may run on workers if the values say so, or Helm can see that there is no other Node. `helm template` sees nothing. */}}
 {{- define "kubelet-ca.nodeSelector" -}}
 {{- $selector := .Values.nodeSelector | default dict -}}
 {{- $label := "node-role.kubernetes.io/control-plane" -}}
@@ -56,7 +56,7 @@ subjects:
 {{- range $nodes -}}
 {{- if hasKey (.metadata.labels | default dict) $label }}{{ $hosted = false }}{{ end -}}
 {{- end -}}
-{{- if $hosted }}{{ $selector = omit $selector $label }}{{ end -}}
+{{- if or $hosted .Values.ca.onWorkers }}{{ $selector = omit $selector $label }}{{ end -}}
 {{- end -}}
 {{- toYaml $selector -}}
 {{- end }}

@@ -18,8 +18,9 @@ export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/.lint-cache
 
 .PHONY: build demo tools test lint generate compat e2e hosts bench fuzz mutants dist push record-release clean
 
+# gRPC's tracing uses templates, and with those the linker keeps every method of every type. That doubles the server.
 build:
-	go build -ldflags '-X $(MODULE)/internal/config/version.stamp=$(VERSION)' -o bin/ ./cmd/...
+	go build -tags grpcnotrace -ldflags '-X $(MODULE)/internal/config/version.stamp=$(VERSION)' -o bin/ ./cmd/...
 
 demo:
 	@test -x bin/kubelet-ca-demo || echo 'The first build takes a few minutes.' >&2

@@ -54,11 +54,8 @@ func (r *release) buildBinaries(ctx context.Context) error {
 
 func (r *release) compile(ctx context.Context, p program, target platform, out string) error {
 	fmt.Fprintf(os.Stderr, "building %s for %s\n", p, target)
-	args := []string{"build", "-o", out, "-ldflags", "-s -w -X " + module + "/internal/config/version.stamp=" + r.version.stamp}
-	if p == agent {
-		// gRPC's debug pages use text/template, which makes the linker keep every exported method: a fifth of the agent.
-		args = append(args, "-tags", "grpcnotrace")
-	}
+	// The Makefile says what the tag is for.
+	args := []string{"build", "-tags", "grpcnotrace", "-o", out, "-ldflags", "-s -w -X " + module + "/internal/config/version.stamp=" + r.version.stamp}
 	build := exec.CommandContext(ctx, "go", append(args, "./cmd/"+string(p))...)
 	build.Dir = r.root
 	build.Stdout = os.Stderr

@@ -204,6 +204,6 @@ func (t *table) keyless() {
 		}
 	}})
 	t.add("1,000 CSRs from ranges, only approved", fmt.Sprintf("%.1f/s", both), fmt.Sprintf("%.1f/s, controller-manager alone", alone), times(both/alone), ">= 0.97x", both/alone >= 0.97)
-	t.add("The same: the server's memory", fmt.Sprintf("%.0f MB", peak), "-", times(peak/60), "<= 60 MB", peak <= 60)
+	t.add("The same: the server's memory", fmt.Sprintf("%.1f MB", peak), "-", times(peak/60), "<= 60 MB", peak <= 60)
 	t.refill(nil)
 }

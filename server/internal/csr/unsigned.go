@@ -62,7 +62,7 @@ func (c *Controller) withdrawApprovals(ctx context.Context) error {
 		err := c.deny(ctx, request.DeepCopy(), lapsed)
 		switch {
 		case err == nil:
-			c.Pipeline.Refuse(ctx, recordOf(request), lapsed)
+			_ = c.Pipeline.Refuse(ctx, recordOf(request), lapsed) // the condition has told the requester
 			c.unsigned.forget(request.Name)
 		case apierrors.IsNotFound(err):
 			c.unsigned.forget(request.Name)

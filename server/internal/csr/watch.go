@@ -11,8 +11,8 @@ import (
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
 )
 
-// pageSize is about 3 MB of requests.
-const pageSize = 1000
+// pageSize is under 1 MB of requests.
+const pageSize = 250
 
 // A watcher is the store of a reflector. It hands each request to the controller, and keeps none.
 type watcher struct{ *Controller }

@@ -145,6 +145,8 @@ subjects:
 {{- fail "with ca.source: none the servers mount no file of a host, so set managementKubeconfigSecret" -}}
 {{- end -}}
 {{- $_ := set $config "caCert" "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt" -}}
+{{- /* kube-controller-manager sets the pace, so more would only take memory. */ -}}
+{{- $_ = set $config "csr" (dict "workers" 8) -}}
 {{- end -}}
 {{- $source := .Values.ca.source -}}
 {{- $kmsKey := .Values.ca.kmsKey | default "" -}}

@@ -83,6 +83,11 @@ spec:
             - name: KUBERNETES_SERVICE_PORT
               value: {{ .Values.ports.apiServer | quote }}
             {{- end }}
+            {{- if $keyless }}
+            # It signs nothing, so it has the time to collect garbage often.
+            - name: GOGC
+              value: "30"
+            {{- end }}
             {{- with .Values.region }}
             - name: AWS_REGION
               value: {{ . | quote }}

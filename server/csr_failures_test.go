@@ -67,19 +67,30 @@ func TestInADisruptedZoneTheOtherZonesAreServedBothWays(t *testing.T) {
 	expect.Equal(t, c.writesTo("lying"), nil)
 }
 
-func TestARequestIsTriedAgainWhenSomethingElseIsNotFound(t *testing.T) {
+func TestARequestIsAnsweredThoughTheWriteOfItsRecordFailsOnce(t *testing.T) {
 	t.Parallel()
-	c := newMetal(t, rackRange)
-	// As when a sweep deletes a node's record between a request's reading and writing it.
-	var armed atomic.Bool
-	c.api.PrependReactor("update", "leases", func(action k8stesting.Action) (bool, runtime.Object, error) {
-		lease := action.(k8stesting.UpdateAction).GetObject().(*coordinationv1.Lease)
-		vanished := strings.HasPrefix(lease.Name, "kubelet-ca-node-") && armed.CompareAndSwap(true, false)
-		return vanished, nil, apierrors.NewNotFound(coordinationv1.Resource("leases"), lease.Name)
-	})
-	c.list("rack1", "192.0.2.1", "192.0.2.2")
-	c.lead().want("issued", "rack1", "192.0.2.1")
-	armed.Store(true)
-	c.awaitIssued(c.file("rack1", "192.0.2.2"))
-	expect.Equal(t, armed.Load(), false)
+	leases := coordinationv1.Resource("leases")
+	for what, tc := range map[string]struct {
+		verb     string
+		err      error
+		reported bool
+	}{
+		"a sweep has deleted it": {"update", apierrors.NewNotFound(leases, "record"), false},
+		"a sweep has made it":    {"create", apierrors.NewAlreadyExists(leases, "record"), false},
+		"its namespace is gone":  {"create", apierrors.NewNotFound(corev1.Resource("namespaces"), "kube-system"), true},
+	} {
+		t.Run(what, func(t *testing.T) {
+			c := newMetal(t, rackRange)
+			var failed atomic.Bool
+			c.api.PrependReactor(tc.verb, "leases", func(action k8stesting.Action) (bool, runtime.Object, error) {
+				lease := action.(k8stesting.CreateAction).GetObject().(*coordinationv1.Lease)
+				return strings.HasPrefix(lease.Name, "kubelet-ca-node-") && failed.CompareAndSwap(false, true), nil, tc.err
+			})
+			c.list("rack1", "192.0.2.1", "192.0.2.2")
+			c.lead().awaitIssued(c.file("rack1", "192.0.2.1"))
+			c.awaitIssued(c.file("rack1", "192.0.2.2"))
+			expect.Equal(t, failed.Load(), true)
+			expect.Equal(t, strings.Contains(c.Audit(), "its record of a node"), tc.reported)
+		})
+	}
 }

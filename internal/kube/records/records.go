@@ -7,6 +7,7 @@ package records
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -95,6 +96,9 @@ func (s Store[T]) Put(ctx context.Context, key string, record T, read Revision) 
 		return err
 	}
 	_, err := s.leases.Update(ctx, lease, metav1.UpdateOptions{})
+	if apierrors.IsNotFound(err) {
+		return apierrors.NewConflict(coordinationv1.Resource("leases"), lease.Name, errors.New("it has been deleted since it was read"))
+	}
 	return err
 }
 

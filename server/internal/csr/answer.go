@@ -57,7 +57,8 @@ func (c *Controller) answer(ctx context.Context, request *certsv1.CertificateSig
 	case err == nil, errors.Is(err, errGone):
 		n.answered = true
 		return 0, nil
-	case apierrors.IsConflict(err), ctx.Err() != nil:
+	// A race with a sweep, or with another writer, is nothing to report.
+	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err), ctx.Err() != nil:
 		return 0, err
 	}
 

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/kubeletca/kubelet-ca/internal/audit"
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/policy"
@@ -73,6 +74,12 @@ func (s *Server) renewOwnIdentity() error {
 	}
 	cert, err := introduce.Self(s.config.Replica, []string{policy.ServerName}, now, ownIdentityLifetime)
 	if err != nil {
+		return err
+	}
+	record := audit.Begin(audit.Server)
+	record.Event = audit.Issued
+	record.Certificate = audit.Describe(cert.Leaf, "")
+	if err := s.audit.Write(*record); err != nil {
 		return err
 	}
 	s.identity.Store(cert)

@@ -89,7 +89,9 @@ func TestAKeylessServerApprovesByTheSamePolicyAndSignsNothing(t *testing.T) {
 
 	leaf := c.signAsManager(request, year)
 	expect.OK(t, expect.Contains(c.Audit(), `"event":"observed"`, leaf.NotAfter.Format(time.RFC3339)))
-	expect.Equal(t, strings.Count(c.Audit(), `"event":"issued"`), 0)
+	// The one that it issues is its own, so that even a replica that never leads has a log to verify.
+	expect.Equal(t, strings.Count(c.Audit(), `"event":"issued"`), 1)
+	expect.OK(t, expect.Contains(c.Audit(), `"event":"issued","door":"server"`))
 	c.awaitPublished(c.CA.Cert)
 }
 

@@ -18,7 +18,7 @@ const (
 )
 
 func TestApproveOnly(t *testing.T) {
-	vpc.RunFirst(t, vpc.Newest, func(v *vpc.VPC) {
+	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
 		c := newClusterOn(v, v.Rack("rack0", vpc.ControlPlane))
 		worker := c.add(c.Rack("rack1", vpc.Worker))
 		c.first.PatientWithNodes = true

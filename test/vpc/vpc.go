@@ -76,7 +76,11 @@ func Run(t *testing.T, kubernetes Kubernetes, body func(*VPC)) {
 // RunFirst is Run for one of the longest tests, which would end the suite late if it began late. At most three tests may use it.
 func RunFirst(t *testing.T, kubernetes Kubernetes, body func(*VPC)) {
 	t.Helper()
-	takeTurn(t) // no parallel test has begun yet
+	// No parallel test has begun yet, so none would ever give its turn back.
+	if len(turns) == cap(turns) {
+		t.Fatalf("more than %d tests use RunFirst", cap(turns))
+	}
+	takeTurn(t)
 	run(t, kubernetes, func() {}, body)
 }
 

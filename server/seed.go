@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -46,6 +47,9 @@ func (s *Server) seed(ctx context.Context) (*keyset.Keyset, error) {
 				return nil, fmt.Errorf("the Secret is absent, but the replica %s has a keyset; see `kubelet-ca keyset --help`", others[i].Name)
 			}
 		}
+	}
+	if s.config.Keyless() {
+		return keyset.New([]*x509.Certificate{s.clusterCA}, keyset.Key{}, s.env.Now()), nil
 	}
 	return rotation.FirstKeyset(ctx, &s.config, s.keeper.Keys, s.env.Now())
 }

@@ -36,9 +36,14 @@ func ConfigMapCertificates(ctx context.Context, client kubernetes.Interface, nam
 	if err != nil {
 		return nil, fmt.Errorf("in the namespace %s: %w", namespace, err)
 	}
+	return CertificatesIn(object, key)
+}
+
+// CertificatesIn is ConfigMapCertificates for a ConfigMap that has been read.
+func CertificatesIn(object *corev1.ConfigMap, key string) ([]*x509.Certificate, error) {
 	certs, err := pkiutil.ParseCertificates([]byte(object.Data[key]))
 	if err != nil {
-		return nil, fmt.Errorf("%s in the ConfigMap %s/%s %w", key, namespace, name, err)
+		return nil, fmt.Errorf("%s in the ConfigMap %s/%s %w", key, object.Namespace, object.Name, err)
 	}
 	return certs, nil
 }

@@ -27,7 +27,7 @@ func serverRoots(ctx context.Context, client kubernetes.Interface, namespace str
 	if identities := bundle.Identities(object); len(identities) > 0 {
 		return identities, true, nil
 	}
-	roots, err = bundle.Published(ctx, client, namespace)
+	roots, err = bundle.CertificatesIn(object, serverconfig.BundleKey)
 	return roots, false, err
 }
 

@@ -22,13 +22,6 @@ const defaultCALifetime = 10 * 365 * 24 * time.Hour
 
 // FirstKeyset returns a keyset with the CA that the config names. An error that waiting cannot cure wraps keyset.ErrBadSeed.
 func FirstKeyset(ctx context.Context, c *serverconfig.Config, keys ca.Keys, now time.Time) (*keyset.Keyset, error) {
-	if c.Keyless() {
-		certs, err := pkiutil.ReadCertificates(c.CACert)
-		if err != nil {
-			return nil, fmt.Errorf("%w: %w", keyset.ErrBadSeed, err)
-		}
-		return keyset.New(certs[:1], keyset.Key{}, now), nil
-	}
 	if c.CASource == serverconfig.FromFiles {
 		if c.CAKey == "" {
 			return nil, fmt.Errorf("%w: caKey is empty; give the CA's key, or set caSource to generate or kms", keyset.ErrBadSeed)

@@ -71,7 +71,7 @@ func TestAGapThatIsOlderThanAnyCertificateFailsNoQuestionAboutNow(t *testing.T) 
 	logs := c.logs()
 	read(t, logs, &pb.ReadAuditRequest{})
 	expect.Equal(t, logs.Complete(), false)
-	testpki.Must(describe.Describe(t.Context(), c.rpc, logs, node.ID, time.Now()))
+	testpki.Must(describe.Describe(t.Context(), c.rpc, logs, nil, node.ID, time.Now()))
 	expect.Equal(t, logs.Complete(), true)
 }
 

@@ -24,7 +24,7 @@ import (
 
 // describe returns the text, with each run of spaces as one, or the error.
 func (c *cluster) describe(given string) string {
-	report, err := describe.Describe(c.t.Context(), c.rpc, c.logs(), given, c.Now())
+	report, err := describe.Describe(c.t.Context(), c.rpc, c.logs(), nil, given, c.Now())
 	if err != nil {
 		return err.Error()
 	}

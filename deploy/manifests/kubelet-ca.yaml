@@ -60,6 +60,8 @@ rules:
   - {apiGroups: [apps], resources: [daemonsets, replicasets], verbs: [get]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1beta1.metrics.k8s.io], verbs: [get]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [validatingadmissionpolicies], verbs: [list]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [validatingadmissionpolicybindings], verbs: [get]}
   - {apiGroups: [metrics.k8s.io], resources: [nodes], verbs: [list]}
   - {apiGroups: [monitoring.coreos.com], resources: [servicemonitors, podmonitors], verbs: [list]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
@@ -85,6 +87,8 @@ rules:
   - {apiGroups: [""], resources: [services], verbs: [get]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1beta1.metrics.k8s.io], verbs: [get]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [validatingadmissionpolicies], verbs: [list]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [validatingadmissionpolicybindings], verbs: [get]}
   - {apiGroups: [metrics.k8s.io], resources: [nodes], verbs: [list]}
   - {apiGroups: [monitoring.coreos.com], resources: [servicemonitors, podmonitors], verbs: [list]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}

@@ -190,4 +190,30 @@ type Change struct {
 	Nodes []string `json:"nodes,omitempty"`
 	// Reason is the admin's own.
 	Reason string `json:"reason,omitempty"`
+	// Exposed is the admin's list of what an expelled node could reach.
+	Exposed []Exposure `json:"exposed,omitempty"`
 }
+
+// An Exposure is something that an expelled node could reach, or still has.
+type Exposure struct {
+	Kind ExposureKind `json:"kind"`
+	// Name is NAMESPACE/NAME, a certificate's usage and serial, or a sentence.
+	Name string `json:"name"`
+	// Until is when a certificate expires.
+	Until time.Time `json:"until,omitzero"`
+}
+
+// ExposureKind is what was exposed.
+type ExposureKind string
+
+// The kinds of exposure.
+const (
+	ExposedSecret      ExposureKind = "secret"
+	ExposedAccount     ExposureKind = "serviceAccount"
+	ExposedCertificate ExposureKind = "certificate"
+	// ExposedMore is what cannot be listed one by one.
+	ExposedMore ExposureKind = "more"
+)
+
+// MaxExposed is how many exposures one record has, so that its request is within the limit on size.
+const MaxExposed = 100

@@ -35,6 +35,20 @@ func Takeover(node, requester string) Order { return Order{Node: node, By: taken
 // IsTakeover reports whether the server made a denial itself.
 func (o Order) IsTakeover() bool { return strings.HasPrefix(o.By, takenOver) }
 
+// expelled begins the By of a denial that goes with a ban in Kubernetes.
+const expelled = "expulsion by "
+
+// Expulsion is the denial of a node that admin has expelled.
+func Expulsion(node, admin string) Order { return Order{Node: node, By: expelled + admin} }
+
+// IsExpulsion reports whether a denial goes with a ban in Kubernetes.
+func (o Order) IsExpulsion() bool { return strings.HasPrefix(o.By, expelled) }
+
+// Expels reports whether a node was expelled by that name.
+func (o Orders) Expels(node string) bool {
+	return slices.ContainsFunc(o.Denied, func(order Order) bool { return order.Node == node && order.IsExpulsion() })
+}
+
 // CheckDenied refuses a node that is denied under any of its names.
 func (o Orders) CheckDenied(names []string) error {
 	i := slices.IndexFunc(o.Denied, func(order Order) bool { return slices.Contains(names, order.Node) })
@@ -42,6 +56,10 @@ func (o Orders) CheckDenied(names []string) error {
 		return nil
 	}
 	node := o.Denied[i].Node
+	if o.Expels(node) {
+		return refusal.New(refusal.NodeDenied, "an operator has expelled the node %s from this cluster", node).
+			Advise("Give a new machine another name. `kubelet-ca nodes allow " + node + "` lifts the ban, but for whoever has the old node's keys too.")
+	}
 	if requester, taken := strings.CutPrefix(o.Denied[i].By, takenOver); taken {
 		return refusal.New(refusal.NodeDenied, "%s got a client certificate for the name of the Node %s while that was in use", requester, node).
 			Advise("If that was the node itself joining again, run `kubelet-ca nodes allow " + node + "`. If not, see \"A token took a node's name\" in docs/runbooks.md.")

@@ -115,6 +115,7 @@ func (r *Rollout) PlanDisable(ctx context.Context) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
+	r.noteBans(ctx, plan)
 	metrics, hasMetrics := r.findMetricsServer(ctx, plan)
 	if hasMetrics {
 		r.planMetricsAPI(ctx, plan, metrics, false)

@@ -78,7 +78,7 @@ func (c *Clearer) isPublished(ctx context.Context, current []*x509.Certificate, 
 func (c *Clearer) isOutOfAPIService(ctx context.Context, current []*x509.Certificate) error {
 	api, err := kube.GetAPIService(ctx, c.Dynamic, kube.MetricsAPI)
 	if err != nil || api.Insecure || c.MetricsSecret(ctx, api.Service) == "" {
-		return unlessGone(err)
+		return kube.UnlessGone(err)
 	}
 	trusted, err := pkiutil.ParseCertificates(api.CABundle)
 	if err != nil {

@@ -129,7 +129,7 @@ func (r *Rollout) planStoreSetting(ctx context.Context, plan *Plan, on bool) err
 	err = r.planEdit(ctx, plan, edit)
 	if !on && ours {
 		plan.add(func(ctx context.Context) error {
-			return r.persist(ctx, r.Timeout, func() error { return unlessGone(marks.Delete(ctx, markName, metav1.DeleteOptions{})) })
+			return r.persist(ctx, r.Timeout, func() error { return kube.UnlessGone(marks.Delete(ctx, markName, metav1.DeleteOptions{})) })
 		}, "Delete the ConfigMap %s", markName)
 	}
 	return err

@@ -165,7 +165,7 @@ func (r *Rollout) finish(ctx context.Context, namespace, name, node string) (res
 	if err == nil {
 		// A dead kubelet would never confirm the deletion, and the Pod would hold up every later command.
 		err = r.persist(ctx, r.Timeout, func() error {
-			return unlessGone(pods.Delete(ctx, name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}))
+			return kube.UnlessGone(pods.Delete(ctx, name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}))
 		})
 	}
 	if err = cmp.Or(failure, err); err != nil {

@@ -124,7 +124,7 @@ func (r *Rollout) planForgetting(plan *Plan) {
 	}
 	plan.add(func(ctx context.Context) error {
 		return r.persist(ctx, r.Timeout, func() error {
-			return unlessGone(r.Client.CoreV1().ConfigMaps(r.Namespace).Delete(ctx, recordName, metav1.DeleteOptions{}))
+			return kube.UnlessGone(r.Client.CoreV1().ConfigMaps(r.Namespace).Delete(ctx, recordName, metav1.DeleteOptions{}))
 		})
 	}, "Delete the ConfigMap %s", recordName)
 }

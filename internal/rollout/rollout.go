@@ -16,6 +16,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/cli/term"
 	"github.com/kubeletca/kubelet-ca/internal/diagnose/doctor"
 	"github.com/kubeletca/kubelet-ca/internal/export"
+	"github.com/kubeletca/kubelet-ca/internal/kube/ban"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/owner"
 )
@@ -65,6 +66,8 @@ type Plan struct {
 	// Open is what enable does not close, since the operator opted out or the cluster does not allow it. It is no failure.
 	Open  []string `json:"open"`
 	Notes []string `json:"notes"`
+	// Ban is set in the plan to expel a node.
+	Ban *ban.Ban `json:"ban,omitempty"`
 
 	ran bool
 	// keyless is set if the servers only approve.
@@ -193,6 +196,9 @@ func (p *Plan) Print(page *term.Page) {
 	for _, note := range p.Notes {
 		page.Linef("%s.", note)
 	}
+	if p.Ban != nil {
+		printRemains(page, p.Ban)
+	}
 }
 
 // A final error is one that trying again cannot mend.
@@ -210,11 +216,4 @@ func (r *Rollout) persist(ctx context.Context, limit time.Duration, attempt func
 		}
 		return false, nil
 	})
-}
-
-func unlessGone(err error) error {
-	if apierrors.IsNotFound(err) {
-		return nil
-	}
-	return err
 }

@@ -61,6 +61,7 @@ func TestOldestKubernetes(t *testing.T) {
 		c.awaitServers(version, version)
 		c.readBundleOnNewHost(second)
 		c.awaitVerified()
+		c.expelAndAllow("kubelet-ca ", c.nodes[2])
 	})
 }
 

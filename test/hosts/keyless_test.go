@@ -62,6 +62,8 @@ func TestApproveOnly(t *testing.T) {
 		c.wantNoFailedScrape(scraper)
 		c.renew(worker, "observed")
 		c.awaitLogsAndExec()
+		c.first.Sh("kubectl taint node rack0 node-role.kubernetes.io/control-plane-") // metrics-server needs somewhere to go
+		c.expelAndAllow(inOwn, worker)
 		c.Must(c.fromLaptop(inOwn+"audit verify").Fails("went with its Pod", "audit accept-loss"))
 		c.Must(c.fromLaptop("helm uninstall kubelet-ca --namespace kubelet-ca").Fails("Serving a certificate that kubelet-ca renews"))
 		c.wantNoAWSCalls()

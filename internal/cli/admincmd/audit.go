@@ -29,11 +29,7 @@ func findLogs(cmd *cobra.Command, first pb.AdminServiceClient, only string) (his
 		return nil, err
 	}
 	return history.Find(cmd.Context(), first, func(ctx context.Context, name, address string) (pb.AdminServiceClient, error) {
-		// A kubeconfig that happens to be there may be another cluster's.
-		if config.Socket != "" && !cmd.Flags().Changed("kubeconfig") {
-			return nil, errors.New("a socket reaches only its own replica; give --kubeconfig instead")
-		}
-		restConfig, err := config.restConfig()
+		restConfig, err := config.besideServer(cmd)
 		if err != nil {
 			return nil, err
 		}

@@ -24,7 +24,8 @@ func nodesDescribe() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		report, err := describe.Describe(cmd.Context(), admin, logs, args[0], time.Now())
+		_, bans, _ := readBans(cmd) // without them, the denial still shows an expulsion
+		report, err := describe.Describe(cmd.Context(), admin, logs, bans, args[0], time.Now())
 		if err != nil {
 			return err
 		}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/internal/cli/term"
 	"github.com/kubeletca/kubelet-ca/internal/diagnose/doctor"
+	"github.com/kubeletca/kubelet-ca/internal/kube/ban"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/internal/text"
@@ -72,6 +73,8 @@ type nodesReport struct {
 	// Summary counts all nodes, whatever the filter.
 	Summary         map[string]int `json:"summary"`
 	VerifiedAgainst string         `json:"verifiedAgainst"`
+	// Expelled has the names that are banned, whatever the filter. It is absent if the bans cannot be read.
+	Expelled []string `json:"expelled,omitempty"`
 
 	wide bool
 }
@@ -102,6 +105,8 @@ func nodesList() *cobra.Command {
 			return fmt.Errorf("no Node matches %s", *selector)
 		}
 		report := &nodesReport{Nodes: nodes, Summary: map[string]int{}, VerifiedAgainst: against, wide: output.Format == term.Wide}
+		bans, _ := ban.List(cmd.Context(), cluster.Client) // someone who may list only Nodes still gets those
+		report.Expelled = bans.Nodes()
 		for _, node := range nodes {
 			report.Summary[string(node.Verdict)]++
 		}
@@ -135,6 +140,9 @@ func (r *nodesReport) Print(page *term.Page) {
 		}
 		row(cmp.Or(string(n.Source), "-"), cmp.Or(n.KubeletVersion, "-"), cmp.Or(strings.Join(n.HeldAddresses, ","), "-"), n.Detail,
 			n.Name, cmp.Or(n.Address, "-"), string(n.Verdict), cmp.Or(n.Issuer, "-"), expires)
+	}
+	if len(r.Expelled) > 0 {
+		page.Linef("Expelled: %s.", strings.Join(r.Expelled, ", "))
 	}
 	total, parts := 0, []string{}
 	for _, verdict := range probe.Verdicts() {

@@ -3,6 +3,7 @@ package admincmd
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -25,9 +26,9 @@ func nodesOrAll(cmd *cobra.Command, excused *bool) *bool {
 
 func nodesAllow() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "allow NODE...|--all", Short: "Lift a denial, or let a node that has lost its keys have one certificate",
-		Long: "Lift a denial, or let a node that has lost its keys have one certificate.\n\n" +
-			"NODE is a node's name or an instance ID. If it is denied, this only lifts the denial. If not, it waives\n" +
+		Use: "allow NODE...|--all", Short: "Lift a denial or a ban, or let a node that has lost its keys have one certificate",
+		Long: "Lift a denial or a ban, or let a node that has lost its keys have one certificate.\n\n" +
+			"NODE is a node's name or an instance ID. If it is denied or expelled, this only lifts that. If not, it waives\n" +
 			"the key proof for one certificate. --all lifts no denial. --for 0 waives nothing, and ends a waiver.\n\n" +
 			"With --rejoin it does neither of those. It lets each instance run `kubelet-ca-agent join` once more,\n" +
 			"within the time of --for. --for 0 takes that back.",
@@ -41,8 +42,23 @@ func nodesAllow() *cobra.Command {
 			response, err := admin.AllowRejoin(ctx, &pb.AllowRejoinRequest{Options: options, Nodes: args, Duration: durationpb.New(*duration)})
 			return reportOf(response.GetPlan()), err
 		}
-		response, err := admin.AllowNodes(ctx, &pb.AllowNodesRequest{Options: options, Nodes: args, All: *all, Duration: durationpb.New(*duration)})
-		return reportOf(response.GetPlan()), err
+		client, bans, unread := readBans(cmd) // without them, the server refuses a node that it knows to be expelled
+		for _, node := range args {
+			if bans.Of(node) == nil {
+				continue
+			}
+			if len(args) > 1 {
+				return nil, fmt.Errorf("%s is expelled, so allow it by itself", node)
+			}
+			return allowExpelled(ctx, client, admin, node, options)
+		}
+		request := &pb.AllowNodesRequest{Options: options, Nodes: args, All: *all, Duration: durationpb.New(*duration), LiftsBans: unread == nil}
+		response, err := admin.AllowNodes(ctx, request)
+		report := reportOf(response.GetPlan())
+		if client != nil && unread != nil && !*all {
+			report.Notes = append(report.Notes, "No ban was lifted: "+unread.Error())
+		}
+		return report, err
 	})
 }
 

@@ -20,11 +20,15 @@ const aboutPods = "It works through a short-lived Pod on each host, which it mak
 
 // addPodFlags adds the flags of every command that changes hosts through Pods.
 func addPodFlags(cmd *cobra.Command) *rollout.Rollout {
-	r, flags := &rollout.Rollout{}, cmd.Flags()
-	flags.StringVar(&r.Image, "image", "", "the agent's `image` (default: the one that the chart names)")
-	flags.IntVar(&r.MaxUnavailable, "max-unavailable", 5, "how many kubelets may restart at once, after the first")
-	flags.DurationVar(&r.Timeout, "timeout", 3*time.Minute, "how long each program has to come back before it is put back as it was")
+	r := &rollout.Rollout{}
+	addTaskFlags(cmd, r)
+	cmd.Flags().IntVar(&r.MaxUnavailable, "max-unavailable", 5, "how many kubelets may restart at once, after the first")
 	return r
+}
+
+func addTaskFlags(cmd *cobra.Command, r *rollout.Rollout) {
+	cmd.Flags().StringVar(&r.Image, "image", "", "the agent's `image` (default: the one that the chart names)")
+	cmd.Flags().DurationVar(&r.Timeout, "timeout", 3*time.Minute, "how long each program has to come back before it is put back as it was")
 }
 
 func connect(cmd *cobra.Command, r *rollout.Rollout) error {
@@ -38,18 +42,28 @@ func connect(cmd *cobra.Command, r *rollout.Rollout) error {
 	return err
 }
 
-// rolling completes a command that shows a plan, asks, and carries it out.
-func rolling(cmd *cobra.Command, r *rollout.Rollout, output *term.Output, makePlan func(ctx context.Context, args []string) (*rollout.Plan, error)) *cobra.Command {
+type planner func(ctx context.Context, args []string) (*rollout.Plan, error)
+
+// rolling is planning for a command whose plan depends on what an earlier command's Pods have done to the hosts.
+func rolling(cmd *cobra.Command, r *rollout.Rollout, output *term.Output, makePlan planner) *cobra.Command {
+	return planning(cmd, r, output, func(ctx context.Context, args []string) (*rollout.Plan, error) {
+		if dryRun, _ := cmd.Flags().GetBool("dry-run"); !dryRun {
+			if err := r.Settle(ctx); err != nil {
+				return nil, err
+			}
+		}
+		return makePlan(ctx, args)
+	})
+}
+
+// planning completes a command that shows a plan, asks, and carries it out.
+func planning(cmd *cobra.Command, r *rollout.Rollout, output *term.Output, makePlan planner) *cobra.Command {
 	dryRun := cmd.Flags().Bool("dry-run", false, "show the plan, and change nothing")
 	yes := cmd.Flags().BoolP("yes", "y", false, "do not ask")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		ctx := cmd.Context()
 		r.Progress = term.NewProgress(cmd.ErrOrStderr())
-		err := connect(cmd, r)
-		if err == nil && !*dryRun {
-			err = r.Settle(ctx)
-		}
-		if err != nil {
+		if err := connect(cmd, r); err != nil {
 			return err
 		}
 		plan, err := makePlan(ctx, args)

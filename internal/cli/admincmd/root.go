@@ -4,6 +4,7 @@ package admincmd
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -46,7 +47,7 @@ func New() *cobra.Command {
 	root.PersistentFlags().Lookup("namespace").Shorthand = "n"
 	root.AddCommand(
 		group("ca", "Show and rotate the CAs that sign kubelet certificates", caStatus(), caStage(), caPromote(), caRetire(), caRotate(), caForget(), caDropIssuers(), caCSR(), caBundle()),
-		group("nodes", "Show what kubelets serve, and give orders about them", nodesList(), nodesDescribe(), nodesAllow(), nodesDeny(), nodesRelease(), nodesReissue(), nodesRenew()),
+		group("nodes", "Show what kubelets serve, and give orders about them", nodesList(), nodesDescribe(), nodesAllow(), nodesDeny(), nodesExpel(), nodesRelease(), nodesReissue(), nodesRenew()),
 		group("audit", "Search and verify the record of what the servers issued, refused and changed", auditList(), auditVerify(), auditAcceptLoss()),
 		keysetGroup(),
 		expirycmd.New(),
@@ -77,6 +78,14 @@ func (c Config) restConfig() (*rest.Config, error) {
 		config.Timeout = apiTimeout
 	}
 	return config, err
+}
+
+// besideServer is restConfig for a command that has reached a server. Beside a socket, a kubeconfig that happens to be there may be another cluster's.
+func (c Config) besideServer(cmd *cobra.Command) (*rest.Config, error) {
+	if c.Socket != "" && !cmd.Flags().Changed("kubeconfig") {
+		return nil, errors.New("a socket reaches only its own replica; give --kubeconfig instead")
+	}
+	return c.restConfig()
 }
 
 func (c Config) dial(ctx context.Context) (*grpc.ClientConn, error) {

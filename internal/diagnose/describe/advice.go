@@ -19,6 +19,9 @@ func (r *Report) advise(name string) string {
 	good := k != nil && k.Verdict == probe.OK
 	late := good && r.now.After(k.RenewsBy) && !k.RenewsBy.IsZero()
 	switch {
+	case r.Ban != nil:
+		return fmt.Sprintf("It is expelled, so no machine can join under its name. `kubelet-ca nodes expel %s --dry-run` shows what is left to do, "+
+			"and `kubelet-ca nodes allow %[1]s` lifts the ban.", r.Ban.Node)
 	case len(r.Denied) > 0:
 		return fmt.Sprintf("It is denied, and gets no certificate. To lift that, run `kubelet-ca nodes allow %s --for 0`.", r.Denied[0].Node)
 	case r.Node != nil && r.Node.WouldRefuse != "" && (r.Agent == nil || r.Agent.Mode != "file"):

@@ -15,6 +15,7 @@ import (
 
 	"github.com/kubeletca/kubelet-ca/internal/audit"
 	"github.com/kubeletca/kubelet-ca/internal/diagnose/history"
+	"github.com/kubeletca/kubelet-ca/internal/kube/ban"
 	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
 	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
@@ -41,6 +42,9 @@ type Report struct {
 	ClusterError string   `json:"clusterError,omitempty"`
 	Kubelet      *Kubelet `json:"kubelet,omitempty"`
 	Agent        *Agent   `json:"agent,omitempty"`
+
+	// Ban is absent if the node is not expelled, or if the bans could not be read.
+	Ban *ban.Ban `json:"ban,omitempty"`
 
 	Denied        []Order   `json:"denied,omitempty"`
 	Allowed       []Order   `json:"allowed,omitempty"`
@@ -116,7 +120,7 @@ func ordersOf(orders []*pb.NodeOrder) (all []Order) {
 }
 
 // Describe takes a node's name, a machine's ID or an address. It fails if nothing at all is known of that.
-func Describe(ctx context.Context, server pb.AdminServiceClient, logs history.Logs, given string, now time.Time) (*Report, error) {
+func Describe(ctx context.Context, server pb.AdminServiceClient, logs history.Logs, bans ban.Bans, given string, now time.Time) (*Report, error) {
 	d, err := server.DescribeNode(ctx, &pb.DescribeNodeRequest{Node: given})
 	if err != nil {
 		return nil, err
@@ -130,6 +134,7 @@ func Describe(ctx context.Context, server pb.AdminServiceClient, logs history.Lo
 		Certificates: []*audit.Record{}, Refusals: []*audit.Record{}, Changes: []*audit.Record{}, Logs: logs, now: now,
 		ServerProblems: d.GetServerProblems(),
 	}
+	r.Ban = bans.Of(cmp.Or(r.Name, given))
 	if node := d.GetRegistration(); node != nil {
 		r.Node = &Node{CreatedAt: timeOf(node.GetCreatedAt()), Ready: node.GetReady(), KubeletVersion: node.GetKubeletVersion()}
 		if preview := known.GetTrial(); preview.GetReason() != "" {
@@ -145,7 +150,7 @@ func Describe(ctx context.Context, server pb.AdminServiceClient, logs history.Lo
 	if err := r.readLogs(ctx, given); err != nil {
 		return nil, err
 	}
-	if r.Name+r.MachineID == "" && len(r.Certificates)+len(r.Refusals)+len(r.Changes)+len(r.Denied) == 0 {
+	if r.Name+r.MachineID == "" && len(r.Certificates)+len(r.Refusals)+len(r.Changes)+len(r.Denied) == 0 && r.Ban == nil {
 		return nil, r.unknown(given)
 	}
 	r.Next = r.advise(cmp.Or(r.Name, given))

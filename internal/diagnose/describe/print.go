@@ -119,12 +119,17 @@ func (r *Report) agent() string {
 	return fmt.Sprintf("%s mode, last seen %s", r.Agent.Mode, r.when(r.Agent.SeenAt))
 }
 
+func because(reason string) string {
+	if reason == "" {
+		return ""
+	}
+	return ", because " + strconv.Quote(reason)
+}
+
 func (r *Report) orders() (lines []string) {
-	by := func(o Order) string {
-		if o.Reason == "" {
-			return ", by " + o.By
-		}
-		return ", by " + o.By + ", because " + strconv.Quote(o.Reason)
+	by := func(o Order) string { return ", by " + o.By + because(o.Reason) }
+	if r.Ban != nil {
+		lines = append(lines, "expelled "+r.when(r.Ban.At)+because(r.Ban.Reason))
 	}
 	for _, o := range r.Denied {
 		lines = append(lines, "denied as "+o.Node+by(o))

@@ -96,6 +96,7 @@ func (c *Cluster) Examine(ctx context.Context) *Report {
 		{"prometheus", true, e.checkPrometheus},
 		{"join", true, e.checkJoin},
 		{"bootstrap-tokens", true, e.checkTokens},
+		{"bans", true, e.checkBans},
 	} {
 		if step.name == "eks" && !e.eks {
 			continue

@@ -51,15 +51,20 @@ func (c *Cluster) NodeRestriction(ctx context.Context) (Restriction, error) {
 	return Restriction{}, fmt.Errorf("cannot tell whether NodeRestriction is on: %w, and a dry run as a node did not show it: %s", findErr, tryErr.Error())
 }
 
+// AsNode returns a client that impersonates a node.
+func (c *Cluster) AsNode(name string) (kubernetes.Interface, error) {
+	if c.config == nil {
+		return nil, errors.New("there is no kubeconfig")
+	}
+	config := rest.CopyConfig(c.config)
+	config.Impersonate = rest.ImpersonationConfig{UserName: policy.NodePrefix + name, Groups: []string{policy.NodeGroup}}
+	return kubernetes.NewForConfig(config)
+}
+
 // tryAsNode has a made-up node register with the control plane's label, in a dry run.
 func (c *Cluster) tryAsNode(ctx context.Context) (Restriction, error) {
-	if c.config == nil {
-		return Restriction{}, errors.New("there is no kubeconfig")
-	}
 	const name = "kubelet-ca-dry-run"
-	config := rest.CopyConfig(c.config)
-	config.Impersonate = rest.ImpersonationConfig{UserName: policy.NodePrefix + name, Groups: []string{"system:nodes"}}
-	client, err := kubernetes.NewForConfig(config)
+	client, err := c.AsNode(name)
 	if err != nil {
 		return Restriction{}, err
 	}

@@ -249,6 +249,10 @@ func (s *refusingServer) DescribeNode(_ context.Context, request *pb.DescribeNod
 	return &pb.DescribeNodeResponse{Node: &pb.KnownNode{Trial: &pb.Trial{Reason: s.refusals[request.GetNode()]}}}, nil
 }
 
+func (*refusingServer) GetStatus(context.Context, *pb.GetStatusRequest, ...grpc.CallOption) (*pb.GetStatusResponse, error) {
+	return &pb.GetStatusResponse{}, nil
+}
+
 func (*refusingServer) ListNodes(context.Context, *pb.ListNodesRequest, ...grpc.CallOption) (*pb.ListNodesResponse, error) {
 	return &pb.ListNodesResponse{}, nil
 }

@@ -21,6 +21,9 @@ const (
 	PlainHTTPFlag = "deprecated-kubelet-completely-insecure"
 )
 
+// SigningDurationFlag is how long kube-controller-manager's certificates last.
+const SigningDurationFlag = "cluster-signing-duration"
+
 const (
 	addressTypesFlag = "kubelet-preferred-address-types"
 	portFlag         = "kubelet-port"
@@ -38,7 +41,7 @@ func readFlags(component Component, container *corev1.Container) (*pflag.FlagSet
 		CAFlag, "kubeconfig", "client-ca-file", "bind-address", "secure-port", "tls-cert-file", "cert-dir", "prometheus-url", "service-cluster-ip-range", "cluster-signing-cert-file", "cluster-signing-key-file",
 		"cluster-signing-kubelet-serving-cert-file", "cluster-signing-legacy-unknown-cert-file", "cluster-signing-legacy-unknown-key-file",
 		"cluster-signing-kubelet-client-cert-file", "cluster-signing-kubelet-client-key-file",
-		"cluster-signing-kube-apiserver-client-cert-file", "cluster-signing-kube-apiserver-client-key-file",
+		"cluster-signing-kube-apiserver-client-cert-file", "cluster-signing-kube-apiserver-client-key-file", SigningDurationFlag,
 	} {
 		flags.String(name, "", "")
 	}

@@ -194,6 +194,16 @@ func (p Program) Started() time.Time {
 	return time.Time{}
 }
 
+// ContainerID changes at each restart. It is empty if the container is not running.
+func (p Program) ContainerID() string {
+	for _, status := range p.Pod.Status.ContainerStatuses {
+		if status.Name == p.container.Name && status.State.Running != nil {
+			return status.ContainerID
+		}
+	}
+	return ""
+}
+
 // An Origin is where a file in a container comes from. All of it is empty if that is unknown.
 type Origin struct {
 	HostPath string

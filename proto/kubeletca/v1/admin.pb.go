@@ -2978,7 +2978,9 @@ type AllowNodesRequest struct {
 	Nodes []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	All   bool     `protobuf:"varint,3,opt,name=all,proto3" json:"all,omitempty"`
 	// How long the key proof is waived. Zero ends a waiver.
-	Duration      *durationpb.Duration `protobuf:"bytes,4,opt,name=duration,proto3" json:"duration,omitempty"`
+	Duration *durationpb.Duration `protobuf:"bytes,4,opt,name=duration,proto3" json:"duration,omitempty"`
+	// The caller also lifts any ban that Kubernetes has on these nodes. Without this, an expelled node is refused.
+	LiftsBans     bool `protobuf:"varint,5,opt,name=lifts_bans,json=liftsBans,proto3" json:"lifts_bans,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3039,6 +3041,13 @@ func (x *AllowNodesRequest) GetDuration() *durationpb.Duration {
 		return x.Duration
 	}
 	return nil
+}
+
+func (x *AllowNodesRequest) GetLiftsBans() bool {
+	if x != nil {
+		return x.LiftsBans
+	}
+	return false
 }
 
 type AllowNodesResponse struct {
@@ -3287,6 +3296,175 @@ func (x *DenyNodesResponse) GetPlan() *Plan {
 	return nil
 }
 
+type ExpelNodeRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Options *ChangeOptions         `protobuf:"bytes,1,opt,name=options,proto3" json:"options,omitempty"`
+	// A node's name.
+	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	// At most 100. Call again with the rest.
+	Exposed       []*Exposure `protobuf:"bytes,3,rep,name=exposed,proto3" json:"exposed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExpelNodeRequest) Reset() {
+	*x = ExpelNodeRequest{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[46]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExpelNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExpelNodeRequest) ProtoMessage() {}
+
+func (x *ExpelNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[46]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExpelNodeRequest.ProtoReflect.Descriptor instead.
+func (*ExpelNodeRequest) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{46}
+}
+
+func (x *ExpelNodeRequest) GetOptions() *ChangeOptions {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
+func (x *ExpelNodeRequest) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *ExpelNodeRequest) GetExposed() []*Exposure {
+	if x != nil {
+		return x.Exposed
+	}
+	return nil
+}
+
+// Exposure is something that an expelled node could reach, or still has.
+type Exposure struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "secret", "serviceAccount", "certificate", or "more" for what cannot be listed one by one.
+	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// When a certificate expires.
+	Until         *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=until,proto3" json:"until,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Exposure) Reset() {
+	*x = Exposure{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[47]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Exposure) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Exposure) ProtoMessage() {}
+
+func (x *Exposure) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[47]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Exposure.ProtoReflect.Descriptor instead.
+func (*Exposure) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{47}
+}
+
+func (x *Exposure) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *Exposure) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Exposure) GetUntil() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Until
+	}
+	return nil
+}
+
+type ExpelNodeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Plan          *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExpelNodeResponse) Reset() {
+	*x = ExpelNodeResponse{}
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[48]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExpelNodeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExpelNodeResponse) ProtoMessage() {}
+
+func (x *ExpelNodeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[48]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExpelNodeResponse.ProtoReflect.Descriptor instead.
+func (*ExpelNodeResponse) Descriptor() ([]byte, []int) {
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{48}
+}
+
+func (x *ExpelNodeResponse) GetPlan() *Plan {
+	if x != nil {
+		return x.Plan
+	}
+	return nil
+}
+
 type ReissueNodesRequest struct {
 	state           protoimpl.MessageState `protogen:"open.v1"`
 	Options         *ChangeOptions         `protobuf:"bytes,1,opt,name=options,proto3" json:"options,omitempty"`
@@ -3304,7 +3482,7 @@ type ReissueNodesRequest struct {
 
 func (x *ReissueNodesRequest) Reset() {
 	*x = ReissueNodesRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[46]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3316,7 +3494,7 @@ func (x *ReissueNodesRequest) String() string {
 func (*ReissueNodesRequest) ProtoMessage() {}
 
 func (x *ReissueNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[46]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3329,7 +3507,7 @@ func (x *ReissueNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReissueNodesRequest.ProtoReflect.Descriptor instead.
 func (*ReissueNodesRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{46}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *ReissueNodesRequest) GetOptions() *ChangeOptions {
@@ -3393,7 +3571,7 @@ type ReissueNodesResponse struct {
 
 func (x *ReissueNodesResponse) Reset() {
 	*x = ReissueNodesResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[47]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3405,7 +3583,7 @@ func (x *ReissueNodesResponse) String() string {
 func (*ReissueNodesResponse) ProtoMessage() {}
 
 func (x *ReissueNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[47]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3418,7 +3596,7 @@ func (x *ReissueNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReissueNodesResponse.ProtoReflect.Descriptor instead.
 func (*ReissueNodesResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{47}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *ReissueNodesResponse) GetPlan() *Plan {
@@ -3457,7 +3635,7 @@ type BackupKeysetRequest struct {
 
 func (x *BackupKeysetRequest) Reset() {
 	*x = BackupKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[48]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3469,7 +3647,7 @@ func (x *BackupKeysetRequest) String() string {
 func (*BackupKeysetRequest) ProtoMessage() {}
 
 func (x *BackupKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[48]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3482,7 +3660,7 @@ func (x *BackupKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupKeysetRequest.ProtoReflect.Descriptor instead.
 func (*BackupKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{48}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{51}
 }
 
 type BackupKeysetResponse struct {
@@ -3494,7 +3672,7 @@ type BackupKeysetResponse struct {
 
 func (x *BackupKeysetResponse) Reset() {
 	*x = BackupKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[49]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3506,7 +3684,7 @@ func (x *BackupKeysetResponse) String() string {
 func (*BackupKeysetResponse) ProtoMessage() {}
 
 func (x *BackupKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[49]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3519,7 +3697,7 @@ func (x *BackupKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupKeysetResponse.ProtoReflect.Descriptor instead.
 func (*BackupKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{49}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *BackupKeysetResponse) GetKeyset() []byte {
@@ -3541,7 +3719,7 @@ type UploadKeysetRequest struct {
 
 func (x *UploadKeysetRequest) Reset() {
 	*x = UploadKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[50]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3553,7 +3731,7 @@ func (x *UploadKeysetRequest) String() string {
 func (*UploadKeysetRequest) ProtoMessage() {}
 
 func (x *UploadKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[50]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3566,7 +3744,7 @@ func (x *UploadKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadKeysetRequest.ProtoReflect.Descriptor instead.
 func (*UploadKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{50}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *UploadKeysetRequest) GetOptions() *ChangeOptions {
@@ -3592,7 +3770,7 @@ type UploadKeysetResponse struct {
 
 func (x *UploadKeysetResponse) Reset() {
 	*x = UploadKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[51]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3604,7 +3782,7 @@ func (x *UploadKeysetResponse) String() string {
 func (*UploadKeysetResponse) ProtoMessage() {}
 
 func (x *UploadKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[51]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3617,7 +3795,7 @@ func (x *UploadKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadKeysetResponse.ProtoReflect.Descriptor instead.
 func (*UploadKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{51}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *UploadKeysetResponse) GetPlan() *Plan {
@@ -3636,7 +3814,7 @@ type MigrateKeysetRequest struct {
 
 func (x *MigrateKeysetRequest) Reset() {
 	*x = MigrateKeysetRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[52]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3648,7 +3826,7 @@ func (x *MigrateKeysetRequest) String() string {
 func (*MigrateKeysetRequest) ProtoMessage() {}
 
 func (x *MigrateKeysetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[52]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3661,7 +3839,7 @@ func (x *MigrateKeysetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateKeysetRequest.ProtoReflect.Descriptor instead.
 func (*MigrateKeysetRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{52}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *MigrateKeysetRequest) GetOptions() *ChangeOptions {
@@ -3680,7 +3858,7 @@ type MigrateKeysetResponse struct {
 
 func (x *MigrateKeysetResponse) Reset() {
 	*x = MigrateKeysetResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[53]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3692,7 +3870,7 @@ func (x *MigrateKeysetResponse) String() string {
 func (*MigrateKeysetResponse) ProtoMessage() {}
 
 func (x *MigrateKeysetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[53]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3705,7 +3883,7 @@ func (x *MigrateKeysetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateKeysetResponse.ProtoReflect.Descriptor instead.
 func (*MigrateKeysetResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{53}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *MigrateKeysetResponse) GetPlan() *Plan {
@@ -3726,7 +3904,7 @@ type AcceptAuditLossRequest struct {
 
 func (x *AcceptAuditLossRequest) Reset() {
 	*x = AcceptAuditLossRequest{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[54]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3738,7 +3916,7 @@ func (x *AcceptAuditLossRequest) String() string {
 func (*AcceptAuditLossRequest) ProtoMessage() {}
 
 func (x *AcceptAuditLossRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[54]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3751,7 +3929,7 @@ func (x *AcceptAuditLossRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AcceptAuditLossRequest.ProtoReflect.Descriptor instead.
 func (*AcceptAuditLossRequest) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{54}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *AcceptAuditLossRequest) GetOptions() *ChangeOptions {
@@ -3777,7 +3955,7 @@ type AcceptAuditLossResponse struct {
 
 func (x *AcceptAuditLossResponse) Reset() {
 	*x = AcceptAuditLossResponse{}
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[55]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3789,7 +3967,7 @@ func (x *AcceptAuditLossResponse) String() string {
 func (*AcceptAuditLossResponse) ProtoMessage() {}
 
 func (x *AcceptAuditLossResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kubeletca_v1_admin_proto_msgTypes[55]
+	mi := &file_kubeletca_v1_admin_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3802,7 +3980,7 @@ func (x *AcceptAuditLossResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AcceptAuditLossResponse.ProtoReflect.Descriptor instead.
 func (*AcceptAuditLossResponse) Descriptor() ([]byte, []int) {
-	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{55}
+	return file_kubeletca_v1_admin_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *AcceptAuditLossResponse) GetPlan() *Plan {
@@ -4022,12 +4200,14 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\">\n" +
 	"\x14ReleaseNodesResponse\x12&\n" +
-	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xa9\x01\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\xc8\x01\n" +
 	"\x11AllowNodesRequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12\x10\n" +
 	"\x03all\x18\x03 \x01(\bR\x03all\x125\n" +
-	"\bduration\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\bduration\"<\n" +
+	"\bduration\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\bduration\x12\x1d\n" +
+	"\n" +
+	"lifts_bans\x18\x05 \x01(\bR\tliftsBans\"<\n" +
 	"\x12AllowNodesResponse\x12&\n" +
 	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\x98\x01\n" +
 	"\x12AllowRejoinRequest\x125\n" +
@@ -4040,6 +4220,16 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\";\n" +
 	"\x11DenyNodesResponse\x12&\n" +
+	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\x8f\x01\n" +
+	"\x10ExpelNodeRequest\x125\n" +
+	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\x120\n" +
+	"\aexposed\x18\x03 \x03(\v2\x16.kubeletca.v1.ExposureR\aexposed\"d\n" +
+	"\bExposure\x12\x12\n" +
+	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x120\n" +
+	"\x05until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05until\";\n" +
+	"\x11ExpelNodeResponse\x12&\n" +
 	"\x04plan\x18\x01 \x01(\v2\x12.kubeletca.v1.PlanR\x04plan\"\x8d\x02\n" +
 	"\x13ReissueNodesRequest\x125\n" +
 	"\aoptions\x18\x01 \x01(\v2\x1b.kubeletca.v1.ChangeOptionsR\aoptions\x12\x14\n" +
@@ -4088,7 +4278,7 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\x14KEY_TYPE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rKEY_TYPE_P256\x10\x01\x12\x14\n" +
 	"\x10KEY_TYPE_RSA2048\x10\x02\x12\x14\n" +
-	"\x10KEY_TYPE_RSA4096\x10\x032\x98\x0f\n" +
+	"\x10KEY_TYPE_RSA4096\x10\x032\xe6\x0f\n" +
 	"\fAdminService\x12L\n" +
 	"\tGetStatus\x12\x1e.kubeletca.v1.GetStatusRequest\x1a\x1f.kubeletca.v1.GetStatusResponse\x12F\n" +
 	"\aStageCA\x12\x1c.kubeletca.v1.StageCARequest\x1a\x1d.kubeletca.v1.StageCAResponse\x12L\n" +
@@ -4109,7 +4299,8 @@ const file_kubeletca_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"AllowNodes\x12\x1f.kubeletca.v1.AllowNodesRequest\x1a .kubeletca.v1.AllowNodesResponse\x12R\n" +
 	"\vAllowRejoin\x12 .kubeletca.v1.AllowRejoinRequest\x1a!.kubeletca.v1.AllowRejoinResponse\x12L\n" +
-	"\tDenyNodes\x12\x1e.kubeletca.v1.DenyNodesRequest\x1a\x1f.kubeletca.v1.DenyNodesResponse\x12U\n" +
+	"\tDenyNodes\x12\x1e.kubeletca.v1.DenyNodesRequest\x1a\x1f.kubeletca.v1.DenyNodesResponse\x12L\n" +
+	"\tExpelNode\x12\x1e.kubeletca.v1.ExpelNodeRequest\x1a\x1f.kubeletca.v1.ExpelNodeResponse\x12U\n" +
 	"\fReissueNodes\x12!.kubeletca.v1.ReissueNodesRequest\x1a\".kubeletca.v1.ReissueNodesResponse\x12U\n" +
 	"\fBackupKeyset\x12!.kubeletca.v1.BackupKeysetRequest\x1a\".kubeletca.v1.BackupKeysetResponse\x12W\n" +
 	"\fUploadKeyset\x12!.kubeletca.v1.UploadKeysetRequest\x1a\".kubeletca.v1.UploadKeysetResponse(\x01\x12X\n" +
@@ -4128,7 +4319,7 @@ func file_kubeletca_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_kubeletca_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_kubeletca_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 56)
+var file_kubeletca_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
 var file_kubeletca_v1_admin_proto_goTypes = []any{
 	(BlockerKind)(0),                 // 0: kubeletca.v1.BlockerKind
 	(CAState)(0),                     // 1: kubeletca.v1.CAState
@@ -4179,153 +4370,162 @@ var file_kubeletca_v1_admin_proto_goTypes = []any{
 	(*AllowRejoinResponse)(nil),      // 46: kubeletca.v1.AllowRejoinResponse
 	(*DenyNodesRequest)(nil),         // 47: kubeletca.v1.DenyNodesRequest
 	(*DenyNodesResponse)(nil),        // 48: kubeletca.v1.DenyNodesResponse
-	(*ReissueNodesRequest)(nil),      // 49: kubeletca.v1.ReissueNodesRequest
-	(*ReissueNodesResponse)(nil),     // 50: kubeletca.v1.ReissueNodesResponse
-	(*BackupKeysetRequest)(nil),      // 51: kubeletca.v1.BackupKeysetRequest
-	(*BackupKeysetResponse)(nil),     // 52: kubeletca.v1.BackupKeysetResponse
-	(*UploadKeysetRequest)(nil),      // 53: kubeletca.v1.UploadKeysetRequest
-	(*UploadKeysetResponse)(nil),     // 54: kubeletca.v1.UploadKeysetResponse
-	(*MigrateKeysetRequest)(nil),     // 55: kubeletca.v1.MigrateKeysetRequest
-	(*MigrateKeysetResponse)(nil),    // 56: kubeletca.v1.MigrateKeysetResponse
-	(*AcceptAuditLossRequest)(nil),   // 57: kubeletca.v1.AcceptAuditLossRequest
-	(*AcceptAuditLossResponse)(nil),  // 58: kubeletca.v1.AcceptAuditLossResponse
-	(*timestamppb.Timestamp)(nil),    // 59: google.protobuf.Timestamp
-	(*TrustBundle)(nil),              // 60: kubeletca.v1.TrustBundle
-	(*durationpb.Duration)(nil),      // 61: google.protobuf.Duration
-	(AgentMode)(0),                   // 62: kubeletca.v1.AgentMode
-	(*ListAuditLogsRequest)(nil),     // 63: kubeletca.v1.ListAuditLogsRequest
-	(*ReadAuditRequest)(nil),         // 64: kubeletca.v1.ReadAuditRequest
-	(*VerifyAuditRequest)(nil),       // 65: kubeletca.v1.VerifyAuditRequest
-	(*ListAuditLogsResponse)(nil),    // 66: kubeletca.v1.ListAuditLogsResponse
-	(*ReadAuditResponse)(nil),        // 67: kubeletca.v1.ReadAuditResponse
-	(*VerifyAuditResponse)(nil),      // 68: kubeletca.v1.VerifyAuditResponse
+	(*ExpelNodeRequest)(nil),         // 49: kubeletca.v1.ExpelNodeRequest
+	(*Exposure)(nil),                 // 50: kubeletca.v1.Exposure
+	(*ExpelNodeResponse)(nil),        // 51: kubeletca.v1.ExpelNodeResponse
+	(*ReissueNodesRequest)(nil),      // 52: kubeletca.v1.ReissueNodesRequest
+	(*ReissueNodesResponse)(nil),     // 53: kubeletca.v1.ReissueNodesResponse
+	(*BackupKeysetRequest)(nil),      // 54: kubeletca.v1.BackupKeysetRequest
+	(*BackupKeysetResponse)(nil),     // 55: kubeletca.v1.BackupKeysetResponse
+	(*UploadKeysetRequest)(nil),      // 56: kubeletca.v1.UploadKeysetRequest
+	(*UploadKeysetResponse)(nil),     // 57: kubeletca.v1.UploadKeysetResponse
+	(*MigrateKeysetRequest)(nil),     // 58: kubeletca.v1.MigrateKeysetRequest
+	(*MigrateKeysetResponse)(nil),    // 59: kubeletca.v1.MigrateKeysetResponse
+	(*AcceptAuditLossRequest)(nil),   // 60: kubeletca.v1.AcceptAuditLossRequest
+	(*AcceptAuditLossResponse)(nil),  // 61: kubeletca.v1.AcceptAuditLossResponse
+	(*timestamppb.Timestamp)(nil),    // 62: google.protobuf.Timestamp
+	(*TrustBundle)(nil),              // 63: kubeletca.v1.TrustBundle
+	(*durationpb.Duration)(nil),      // 64: google.protobuf.Duration
+	(AgentMode)(0),                   // 65: kubeletca.v1.AgentMode
+	(*ListAuditLogsRequest)(nil),     // 66: kubeletca.v1.ListAuditLogsRequest
+	(*ReadAuditRequest)(nil),         // 67: kubeletca.v1.ReadAuditRequest
+	(*VerifyAuditRequest)(nil),       // 68: kubeletca.v1.VerifyAuditRequest
+	(*ListAuditLogsResponse)(nil),    // 69: kubeletca.v1.ListAuditLogsResponse
+	(*ReadAuditResponse)(nil),        // 70: kubeletca.v1.ReadAuditResponse
+	(*VerifyAuditResponse)(nil),      // 71: kubeletca.v1.VerifyAuditResponse
 }
 var file_kubeletca_v1_admin_proto_depIdxs = []int32{
-	5,  // 0: kubeletca.v1.Plan.blockers:type_name -> kubeletca.v1.Blocker
-	6,  // 1: kubeletca.v1.Plan.kubelets:type_name -> kubeletca.v1.KubeletCount
-	0,  // 2: kubeletca.v1.Blocker.kind:type_name -> kubeletca.v1.BlockerKind
-	59, // 3: kubeletca.v1.Blocker.clears_by:type_name -> google.protobuf.Timestamp
-	10, // 4: kubeletca.v1.GetStatusResponse.cas:type_name -> kubeletca.v1.CA
-	60, // 5: kubeletca.v1.GetStatusResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
-	11, // 6: kubeletca.v1.GetStatusResponse.replicas:type_name -> kubeletca.v1.Replica
-	12, // 7: kubeletca.v1.GetStatusResponse.allowed:type_name -> kubeletca.v1.NodeOrder
-	12, // 8: kubeletca.v1.GetStatusResponse.denied:type_name -> kubeletca.v1.NodeOrder
-	13, // 9: kubeletca.v1.GetStatusResponse.reissue:type_name -> kubeletca.v1.ReissueStatus
-	9,  // 10: kubeletca.v1.GetStatusResponse.pending_request:type_name -> kubeletca.v1.PendingRequest
-	59, // 11: kubeletca.v1.PendingRequest.created_at:type_name -> google.protobuf.Timestamp
-	1,  // 12: kubeletca.v1.CA.state:type_name -> kubeletca.v1.CAState
-	59, // 13: kubeletca.v1.CA.state_changed_at:type_name -> google.protobuf.Timestamp
-	59, // 14: kubeletca.v1.CA.not_after:type_name -> google.protobuf.Timestamp
-	59, // 15: kubeletca.v1.CA.trusted_since:type_name -> google.protobuf.Timestamp
-	59, // 16: kubeletca.v1.NodeOrder.until:type_name -> google.protobuf.Timestamp
-	59, // 17: kubeletca.v1.ReissueStatus.started_at:type_name -> google.protobuf.Timestamp
-	61, // 18: kubeletca.v1.ReissueStatus.within:type_name -> google.protobuf.Duration
-	3,  // 19: kubeletca.v1.StageCARequest.options:type_name -> kubeletca.v1.ChangeOptions
-	2,  // 20: kubeletca.v1.StageCARequest.generate:type_name -> kubeletca.v1.KeyType
-	15, // 21: kubeletca.v1.StageCARequest.imported:type_name -> kubeletca.v1.ImportedCA
-	61, // 22: kubeletca.v1.StageCARequest.lifetime:type_name -> google.protobuf.Duration
-	4,  // 23: kubeletca.v1.StageCAResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 24: kubeletca.v1.PromoteCARequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 25: kubeletca.v1.PromoteCAResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 26: kubeletca.v1.RetireCARequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 27: kubeletca.v1.RetireCAResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 28: kubeletca.v1.ForgetCAsRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 29: kubeletca.v1.ForgetCAsResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 30: kubeletca.v1.DropIssuersRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 31: kubeletca.v1.DropIssuersResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 32: kubeletca.v1.RequestCARequest.options:type_name -> kubeletca.v1.ChangeOptions
-	2,  // 33: kubeletca.v1.RequestCARequest.generate:type_name -> kubeletca.v1.KeyType
-	4,  // 34: kubeletca.v1.RequestCAResponse.plan:type_name -> kubeletca.v1.Plan
-	61, // 35: kubeletca.v1.ForecastRotationRequest.reissue_within:type_name -> google.protobuf.Duration
-	4,  // 36: kubeletca.v1.ForecastRotationResponse.plan:type_name -> kubeletca.v1.Plan
-	59, // 37: kubeletca.v1.ForecastRotationResponse.ends_by:type_name -> google.protobuf.Timestamp
-	31, // 38: kubeletca.v1.ListNodesResponse.nodes:type_name -> kubeletca.v1.KnownNode
-	36, // 39: kubeletca.v1.KnownNode.trial:type_name -> kubeletca.v1.Trial
-	31, // 40: kubeletca.v1.DescribeNodeResponse.node:type_name -> kubeletca.v1.KnownNode
-	34, // 41: kubeletca.v1.DescribeNodeResponse.registration:type_name -> kubeletca.v1.Registration
-	40, // 42: kubeletca.v1.DescribeNodeResponse.served:type_name -> kubeletca.v1.Served
-	60, // 43: kubeletca.v1.DescribeNodeResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
-	35, // 44: kubeletca.v1.DescribeNodeResponse.agent:type_name -> kubeletca.v1.AgentSighting
-	12, // 45: kubeletca.v1.DescribeNodeResponse.allowed:type_name -> kubeletca.v1.NodeOrder
-	12, // 46: kubeletca.v1.DescribeNodeResponse.denied:type_name -> kubeletca.v1.NodeOrder
-	59, // 47: kubeletca.v1.DescribeNodeResponse.reissue_at:type_name -> google.protobuf.Timestamp
-	59, // 48: kubeletca.v1.DescribeNodeResponse.joined_at:type_name -> google.protobuf.Timestamp
-	59, // 49: kubeletca.v1.DescribeNodeResponse.rejoin_until:type_name -> google.protobuf.Timestamp
-	59, // 50: kubeletca.v1.Registration.created_at:type_name -> google.protobuf.Timestamp
-	59, // 51: kubeletca.v1.AgentSighting.seen_at:type_name -> google.protobuf.Timestamp
-	62, // 52: kubeletca.v1.AgentSighting.mode:type_name -> kubeletca.v1.AgentMode
-	38, // 53: kubeletca.v1.ProbeKubeletsRequest.kubelets:type_name -> kubeletca.v1.KubeletAddress
-	40, // 54: kubeletca.v1.ProbeKubeletsResponse.served:type_name -> kubeletca.v1.Served
-	3,  // 55: kubeletca.v1.ReleaseNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 56: kubeletca.v1.ReleaseNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 57: kubeletca.v1.AllowNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	61, // 58: kubeletca.v1.AllowNodesRequest.duration:type_name -> google.protobuf.Duration
-	4,  // 59: kubeletca.v1.AllowNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 60: kubeletca.v1.AllowRejoinRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	61, // 61: kubeletca.v1.AllowRejoinRequest.duration:type_name -> google.protobuf.Duration
-	4,  // 62: kubeletca.v1.AllowRejoinResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 63: kubeletca.v1.DenyNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 64: kubeletca.v1.DenyNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 65: kubeletca.v1.ReissueNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	61, // 66: kubeletca.v1.ReissueNodesRequest.within:type_name -> google.protobuf.Duration
-	4,  // 67: kubeletca.v1.ReissueNodesResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 68: kubeletca.v1.UploadKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 69: kubeletca.v1.UploadKeysetResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 70: kubeletca.v1.MigrateKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 71: kubeletca.v1.MigrateKeysetResponse.plan:type_name -> kubeletca.v1.Plan
-	3,  // 72: kubeletca.v1.AcceptAuditLossRequest.options:type_name -> kubeletca.v1.ChangeOptions
-	4,  // 73: kubeletca.v1.AcceptAuditLossResponse.plan:type_name -> kubeletca.v1.Plan
-	7,  // 74: kubeletca.v1.AdminService.GetStatus:input_type -> kubeletca.v1.GetStatusRequest
-	14, // 75: kubeletca.v1.AdminService.StageCA:input_type -> kubeletca.v1.StageCARequest
-	17, // 76: kubeletca.v1.AdminService.PromoteCA:input_type -> kubeletca.v1.PromoteCARequest
-	19, // 77: kubeletca.v1.AdminService.RetireCA:input_type -> kubeletca.v1.RetireCARequest
-	21, // 78: kubeletca.v1.AdminService.ForgetCAs:input_type -> kubeletca.v1.ForgetCAsRequest
-	23, // 79: kubeletca.v1.AdminService.DropIssuers:input_type -> kubeletca.v1.DropIssuersRequest
-	25, // 80: kubeletca.v1.AdminService.RequestCA:input_type -> kubeletca.v1.RequestCARequest
-	27, // 81: kubeletca.v1.AdminService.ForecastRotation:input_type -> kubeletca.v1.ForecastRotationRequest
-	29, // 82: kubeletca.v1.AdminService.ListNodes:input_type -> kubeletca.v1.ListNodesRequest
-	32, // 83: kubeletca.v1.AdminService.DescribeNode:input_type -> kubeletca.v1.DescribeNodeRequest
-	63, // 84: kubeletca.v1.AdminService.ListAuditLogs:input_type -> kubeletca.v1.ListAuditLogsRequest
-	64, // 85: kubeletca.v1.AdminService.ReadAudit:input_type -> kubeletca.v1.ReadAuditRequest
-	65, // 86: kubeletca.v1.AdminService.VerifyAudit:input_type -> kubeletca.v1.VerifyAuditRequest
-	57, // 87: kubeletca.v1.AdminService.AcceptAuditLoss:input_type -> kubeletca.v1.AcceptAuditLossRequest
-	37, // 88: kubeletca.v1.AdminService.ProbeKubelets:input_type -> kubeletca.v1.ProbeKubeletsRequest
-	41, // 89: kubeletca.v1.AdminService.ReleaseNodes:input_type -> kubeletca.v1.ReleaseNodesRequest
-	43, // 90: kubeletca.v1.AdminService.AllowNodes:input_type -> kubeletca.v1.AllowNodesRequest
-	45, // 91: kubeletca.v1.AdminService.AllowRejoin:input_type -> kubeletca.v1.AllowRejoinRequest
-	47, // 92: kubeletca.v1.AdminService.DenyNodes:input_type -> kubeletca.v1.DenyNodesRequest
-	49, // 93: kubeletca.v1.AdminService.ReissueNodes:input_type -> kubeletca.v1.ReissueNodesRequest
-	51, // 94: kubeletca.v1.AdminService.BackupKeyset:input_type -> kubeletca.v1.BackupKeysetRequest
-	53, // 95: kubeletca.v1.AdminService.UploadKeyset:input_type -> kubeletca.v1.UploadKeysetRequest
-	55, // 96: kubeletca.v1.AdminService.MigrateKeyset:input_type -> kubeletca.v1.MigrateKeysetRequest
-	8,  // 97: kubeletca.v1.AdminService.GetStatus:output_type -> kubeletca.v1.GetStatusResponse
-	16, // 98: kubeletca.v1.AdminService.StageCA:output_type -> kubeletca.v1.StageCAResponse
-	18, // 99: kubeletca.v1.AdminService.PromoteCA:output_type -> kubeletca.v1.PromoteCAResponse
-	20, // 100: kubeletca.v1.AdminService.RetireCA:output_type -> kubeletca.v1.RetireCAResponse
-	22, // 101: kubeletca.v1.AdminService.ForgetCAs:output_type -> kubeletca.v1.ForgetCAsResponse
-	24, // 102: kubeletca.v1.AdminService.DropIssuers:output_type -> kubeletca.v1.DropIssuersResponse
-	26, // 103: kubeletca.v1.AdminService.RequestCA:output_type -> kubeletca.v1.RequestCAResponse
-	28, // 104: kubeletca.v1.AdminService.ForecastRotation:output_type -> kubeletca.v1.ForecastRotationResponse
-	30, // 105: kubeletca.v1.AdminService.ListNodes:output_type -> kubeletca.v1.ListNodesResponse
-	33, // 106: kubeletca.v1.AdminService.DescribeNode:output_type -> kubeletca.v1.DescribeNodeResponse
-	66, // 107: kubeletca.v1.AdminService.ListAuditLogs:output_type -> kubeletca.v1.ListAuditLogsResponse
-	67, // 108: kubeletca.v1.AdminService.ReadAudit:output_type -> kubeletca.v1.ReadAuditResponse
-	68, // 109: kubeletca.v1.AdminService.VerifyAudit:output_type -> kubeletca.v1.VerifyAuditResponse
-	58, // 110: kubeletca.v1.AdminService.AcceptAuditLoss:output_type -> kubeletca.v1.AcceptAuditLossResponse
-	39, // 111: kubeletca.v1.AdminService.ProbeKubelets:output_type -> kubeletca.v1.ProbeKubeletsResponse
-	42, // 112: kubeletca.v1.AdminService.ReleaseNodes:output_type -> kubeletca.v1.ReleaseNodesResponse
-	44, // 113: kubeletca.v1.AdminService.AllowNodes:output_type -> kubeletca.v1.AllowNodesResponse
-	46, // 114: kubeletca.v1.AdminService.AllowRejoin:output_type -> kubeletca.v1.AllowRejoinResponse
-	48, // 115: kubeletca.v1.AdminService.DenyNodes:output_type -> kubeletca.v1.DenyNodesResponse
-	50, // 116: kubeletca.v1.AdminService.ReissueNodes:output_type -> kubeletca.v1.ReissueNodesResponse
-	52, // 117: kubeletca.v1.AdminService.BackupKeyset:output_type -> kubeletca.v1.BackupKeysetResponse
-	54, // 118: kubeletca.v1.AdminService.UploadKeyset:output_type -> kubeletca.v1.UploadKeysetResponse
-	56, // 119: kubeletca.v1.AdminService.MigrateKeyset:output_type -> kubeletca.v1.MigrateKeysetResponse
-	97, // [97:120] is the sub-list for method output_type
-	74, // [74:97] is the sub-list for method input_type
-	74, // [74:74] is the sub-list for extension type_name
-	74, // [74:74] is the sub-list for extension extendee
-	0,  // [0:74] is the sub-list for field type_name
+	5,   // 0: kubeletca.v1.Plan.blockers:type_name -> kubeletca.v1.Blocker
+	6,   // 1: kubeletca.v1.Plan.kubelets:type_name -> kubeletca.v1.KubeletCount
+	0,   // 2: kubeletca.v1.Blocker.kind:type_name -> kubeletca.v1.BlockerKind
+	62,  // 3: kubeletca.v1.Blocker.clears_by:type_name -> google.protobuf.Timestamp
+	10,  // 4: kubeletca.v1.GetStatusResponse.cas:type_name -> kubeletca.v1.CA
+	63,  // 5: kubeletca.v1.GetStatusResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
+	11,  // 6: kubeletca.v1.GetStatusResponse.replicas:type_name -> kubeletca.v1.Replica
+	12,  // 7: kubeletca.v1.GetStatusResponse.allowed:type_name -> kubeletca.v1.NodeOrder
+	12,  // 8: kubeletca.v1.GetStatusResponse.denied:type_name -> kubeletca.v1.NodeOrder
+	13,  // 9: kubeletca.v1.GetStatusResponse.reissue:type_name -> kubeletca.v1.ReissueStatus
+	9,   // 10: kubeletca.v1.GetStatusResponse.pending_request:type_name -> kubeletca.v1.PendingRequest
+	62,  // 11: kubeletca.v1.PendingRequest.created_at:type_name -> google.protobuf.Timestamp
+	1,   // 12: kubeletca.v1.CA.state:type_name -> kubeletca.v1.CAState
+	62,  // 13: kubeletca.v1.CA.state_changed_at:type_name -> google.protobuf.Timestamp
+	62,  // 14: kubeletca.v1.CA.not_after:type_name -> google.protobuf.Timestamp
+	62,  // 15: kubeletca.v1.CA.trusted_since:type_name -> google.protobuf.Timestamp
+	62,  // 16: kubeletca.v1.NodeOrder.until:type_name -> google.protobuf.Timestamp
+	62,  // 17: kubeletca.v1.ReissueStatus.started_at:type_name -> google.protobuf.Timestamp
+	64,  // 18: kubeletca.v1.ReissueStatus.within:type_name -> google.protobuf.Duration
+	3,   // 19: kubeletca.v1.StageCARequest.options:type_name -> kubeletca.v1.ChangeOptions
+	2,   // 20: kubeletca.v1.StageCARequest.generate:type_name -> kubeletca.v1.KeyType
+	15,  // 21: kubeletca.v1.StageCARequest.imported:type_name -> kubeletca.v1.ImportedCA
+	64,  // 22: kubeletca.v1.StageCARequest.lifetime:type_name -> google.protobuf.Duration
+	4,   // 23: kubeletca.v1.StageCAResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 24: kubeletca.v1.PromoteCARequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,   // 25: kubeletca.v1.PromoteCAResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 26: kubeletca.v1.RetireCARequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,   // 27: kubeletca.v1.RetireCAResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 28: kubeletca.v1.ForgetCAsRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,   // 29: kubeletca.v1.ForgetCAsResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 30: kubeletca.v1.DropIssuersRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,   // 31: kubeletca.v1.DropIssuersResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 32: kubeletca.v1.RequestCARequest.options:type_name -> kubeletca.v1.ChangeOptions
+	2,   // 33: kubeletca.v1.RequestCARequest.generate:type_name -> kubeletca.v1.KeyType
+	4,   // 34: kubeletca.v1.RequestCAResponse.plan:type_name -> kubeletca.v1.Plan
+	64,  // 35: kubeletca.v1.ForecastRotationRequest.reissue_within:type_name -> google.protobuf.Duration
+	4,   // 36: kubeletca.v1.ForecastRotationResponse.plan:type_name -> kubeletca.v1.Plan
+	62,  // 37: kubeletca.v1.ForecastRotationResponse.ends_by:type_name -> google.protobuf.Timestamp
+	31,  // 38: kubeletca.v1.ListNodesResponse.nodes:type_name -> kubeletca.v1.KnownNode
+	36,  // 39: kubeletca.v1.KnownNode.trial:type_name -> kubeletca.v1.Trial
+	31,  // 40: kubeletca.v1.DescribeNodeResponse.node:type_name -> kubeletca.v1.KnownNode
+	34,  // 41: kubeletca.v1.DescribeNodeResponse.registration:type_name -> kubeletca.v1.Registration
+	40,  // 42: kubeletca.v1.DescribeNodeResponse.served:type_name -> kubeletca.v1.Served
+	63,  // 43: kubeletca.v1.DescribeNodeResponse.trust_bundle:type_name -> kubeletca.v1.TrustBundle
+	35,  // 44: kubeletca.v1.DescribeNodeResponse.agent:type_name -> kubeletca.v1.AgentSighting
+	12,  // 45: kubeletca.v1.DescribeNodeResponse.allowed:type_name -> kubeletca.v1.NodeOrder
+	12,  // 46: kubeletca.v1.DescribeNodeResponse.denied:type_name -> kubeletca.v1.NodeOrder
+	62,  // 47: kubeletca.v1.DescribeNodeResponse.reissue_at:type_name -> google.protobuf.Timestamp
+	62,  // 48: kubeletca.v1.DescribeNodeResponse.joined_at:type_name -> google.protobuf.Timestamp
+	62,  // 49: kubeletca.v1.DescribeNodeResponse.rejoin_until:type_name -> google.protobuf.Timestamp
+	62,  // 50: kubeletca.v1.Registration.created_at:type_name -> google.protobuf.Timestamp
+	62,  // 51: kubeletca.v1.AgentSighting.seen_at:type_name -> google.protobuf.Timestamp
+	65,  // 52: kubeletca.v1.AgentSighting.mode:type_name -> kubeletca.v1.AgentMode
+	38,  // 53: kubeletca.v1.ProbeKubeletsRequest.kubelets:type_name -> kubeletca.v1.KubeletAddress
+	40,  // 54: kubeletca.v1.ProbeKubeletsResponse.served:type_name -> kubeletca.v1.Served
+	3,   // 55: kubeletca.v1.ReleaseNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,   // 56: kubeletca.v1.ReleaseNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 57: kubeletca.v1.AllowNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	64,  // 58: kubeletca.v1.AllowNodesRequest.duration:type_name -> google.protobuf.Duration
+	4,   // 59: kubeletca.v1.AllowNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 60: kubeletca.v1.AllowRejoinRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	64,  // 61: kubeletca.v1.AllowRejoinRequest.duration:type_name -> google.protobuf.Duration
+	4,   // 62: kubeletca.v1.AllowRejoinResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 63: kubeletca.v1.DenyNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,   // 64: kubeletca.v1.DenyNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 65: kubeletca.v1.ExpelNodeRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	50,  // 66: kubeletca.v1.ExpelNodeRequest.exposed:type_name -> kubeletca.v1.Exposure
+	62,  // 67: kubeletca.v1.Exposure.until:type_name -> google.protobuf.Timestamp
+	4,   // 68: kubeletca.v1.ExpelNodeResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 69: kubeletca.v1.ReissueNodesRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	64,  // 70: kubeletca.v1.ReissueNodesRequest.within:type_name -> google.protobuf.Duration
+	4,   // 71: kubeletca.v1.ReissueNodesResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 72: kubeletca.v1.UploadKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,   // 73: kubeletca.v1.UploadKeysetResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 74: kubeletca.v1.MigrateKeysetRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,   // 75: kubeletca.v1.MigrateKeysetResponse.plan:type_name -> kubeletca.v1.Plan
+	3,   // 76: kubeletca.v1.AcceptAuditLossRequest.options:type_name -> kubeletca.v1.ChangeOptions
+	4,   // 77: kubeletca.v1.AcceptAuditLossResponse.plan:type_name -> kubeletca.v1.Plan
+	7,   // 78: kubeletca.v1.AdminService.GetStatus:input_type -> kubeletca.v1.GetStatusRequest
+	14,  // 79: kubeletca.v1.AdminService.StageCA:input_type -> kubeletca.v1.StageCARequest
+	17,  // 80: kubeletca.v1.AdminService.PromoteCA:input_type -> kubeletca.v1.PromoteCARequest
+	19,  // 81: kubeletca.v1.AdminService.RetireCA:input_type -> kubeletca.v1.RetireCARequest
+	21,  // 82: kubeletca.v1.AdminService.ForgetCAs:input_type -> kubeletca.v1.ForgetCAsRequest
+	23,  // 83: kubeletca.v1.AdminService.DropIssuers:input_type -> kubeletca.v1.DropIssuersRequest
+	25,  // 84: kubeletca.v1.AdminService.RequestCA:input_type -> kubeletca.v1.RequestCARequest
+	27,  // 85: kubeletca.v1.AdminService.ForecastRotation:input_type -> kubeletca.v1.ForecastRotationRequest
+	29,  // 86: kubeletca.v1.AdminService.ListNodes:input_type -> kubeletca.v1.ListNodesRequest
+	32,  // 87: kubeletca.v1.AdminService.DescribeNode:input_type -> kubeletca.v1.DescribeNodeRequest
+	66,  // 88: kubeletca.v1.AdminService.ListAuditLogs:input_type -> kubeletca.v1.ListAuditLogsRequest
+	67,  // 89: kubeletca.v1.AdminService.ReadAudit:input_type -> kubeletca.v1.ReadAuditRequest
+	68,  // 90: kubeletca.v1.AdminService.VerifyAudit:input_type -> kubeletca.v1.VerifyAuditRequest
+	60,  // 91: kubeletca.v1.AdminService.AcceptAuditLoss:input_type -> kubeletca.v1.AcceptAuditLossRequest
+	37,  // 92: kubeletca.v1.AdminService.ProbeKubelets:input_type -> kubeletca.v1.ProbeKubeletsRequest
+	41,  // 93: kubeletca.v1.AdminService.ReleaseNodes:input_type -> kubeletca.v1.ReleaseNodesRequest
+	43,  // 94: kubeletca.v1.AdminService.AllowNodes:input_type -> kubeletca.v1.AllowNodesRequest
+	45,  // 95: kubeletca.v1.AdminService.AllowRejoin:input_type -> kubeletca.v1.AllowRejoinRequest
+	47,  // 96: kubeletca.v1.AdminService.DenyNodes:input_type -> kubeletca.v1.DenyNodesRequest
+	49,  // 97: kubeletca.v1.AdminService.ExpelNode:input_type -> kubeletca.v1.ExpelNodeRequest
+	52,  // 98: kubeletca.v1.AdminService.ReissueNodes:input_type -> kubeletca.v1.ReissueNodesRequest
+	54,  // 99: kubeletca.v1.AdminService.BackupKeyset:input_type -> kubeletca.v1.BackupKeysetRequest
+	56,  // 100: kubeletca.v1.AdminService.UploadKeyset:input_type -> kubeletca.v1.UploadKeysetRequest
+	58,  // 101: kubeletca.v1.AdminService.MigrateKeyset:input_type -> kubeletca.v1.MigrateKeysetRequest
+	8,   // 102: kubeletca.v1.AdminService.GetStatus:output_type -> kubeletca.v1.GetStatusResponse
+	16,  // 103: kubeletca.v1.AdminService.StageCA:output_type -> kubeletca.v1.StageCAResponse
+	18,  // 104: kubeletca.v1.AdminService.PromoteCA:output_type -> kubeletca.v1.PromoteCAResponse
+	20,  // 105: kubeletca.v1.AdminService.RetireCA:output_type -> kubeletca.v1.RetireCAResponse
+	22,  // 106: kubeletca.v1.AdminService.ForgetCAs:output_type -> kubeletca.v1.ForgetCAsResponse
+	24,  // 107: kubeletca.v1.AdminService.DropIssuers:output_type -> kubeletca.v1.DropIssuersResponse
+	26,  // 108: kubeletca.v1.AdminService.RequestCA:output_type -> kubeletca.v1.RequestCAResponse
+	28,  // 109: kubeletca.v1.AdminService.ForecastRotation:output_type -> kubeletca.v1.ForecastRotationResponse
+	30,  // 110: kubeletca.v1.AdminService.ListNodes:output_type -> kubeletca.v1.ListNodesResponse
+	33,  // 111: kubeletca.v1.AdminService.DescribeNode:output_type -> kubeletca.v1.DescribeNodeResponse
+	69,  // 112: kubeletca.v1.AdminService.ListAuditLogs:output_type -> kubeletca.v1.ListAuditLogsResponse
+	70,  // 113: kubeletca.v1.AdminService.ReadAudit:output_type -> kubeletca.v1.ReadAuditResponse
+	71,  // 114: kubeletca.v1.AdminService.VerifyAudit:output_type -> kubeletca.v1.VerifyAuditResponse
+	61,  // 115: kubeletca.v1.AdminService.AcceptAuditLoss:output_type -> kubeletca.v1.AcceptAuditLossResponse
+	39,  // 116: kubeletca.v1.AdminService.ProbeKubelets:output_type -> kubeletca.v1.ProbeKubeletsResponse
+	42,  // 117: kubeletca.v1.AdminService.ReleaseNodes:output_type -> kubeletca.v1.ReleaseNodesResponse
+	44,  // 118: kubeletca.v1.AdminService.AllowNodes:output_type -> kubeletca.v1.AllowNodesResponse
+	46,  // 119: kubeletca.v1.AdminService.AllowRejoin:output_type -> kubeletca.v1.AllowRejoinResponse
+	48,  // 120: kubeletca.v1.AdminService.DenyNodes:output_type -> kubeletca.v1.DenyNodesResponse
+	51,  // 121: kubeletca.v1.AdminService.ExpelNode:output_type -> kubeletca.v1.ExpelNodeResponse
+	53,  // 122: kubeletca.v1.AdminService.ReissueNodes:output_type -> kubeletca.v1.ReissueNodesResponse
+	55,  // 123: kubeletca.v1.AdminService.BackupKeyset:output_type -> kubeletca.v1.BackupKeysetResponse
+	57,  // 124: kubeletca.v1.AdminService.UploadKeyset:output_type -> kubeletca.v1.UploadKeysetResponse
+	59,  // 125: kubeletca.v1.AdminService.MigrateKeyset:output_type -> kubeletca.v1.MigrateKeysetResponse
+	102, // [102:126] is the sub-list for method output_type
+	78,  // [78:102] is the sub-list for method input_type
+	78,  // [78:78] is the sub-list for extension type_name
+	78,  // [78:78] is the sub-list for extension extendee
+	0,   // [0:78] is the sub-list for field type_name
 }
 
 func init() { file_kubeletca_v1_admin_proto_init() }
@@ -4353,7 +4553,7 @@ func file_kubeletca_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kubeletca_v1_admin_proto_rawDesc), len(file_kubeletca_v1_admin_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   56,
+			NumMessages:   59,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

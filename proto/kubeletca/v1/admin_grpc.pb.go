@@ -38,6 +38,7 @@ const (
 	AdminService_AllowNodes_FullMethodName       = "/kubeletca.v1.AdminService/AllowNodes"
 	AdminService_AllowRejoin_FullMethodName      = "/kubeletca.v1.AdminService/AllowRejoin"
 	AdminService_DenyNodes_FullMethodName        = "/kubeletca.v1.AdminService/DenyNodes"
+	AdminService_ExpelNode_FullMethodName        = "/kubeletca.v1.AdminService/ExpelNode"
 	AdminService_ReissueNodes_FullMethodName     = "/kubeletca.v1.AdminService/ReissueNodes"
 	AdminService_BackupKeyset_FullMethodName     = "/kubeletca.v1.AdminService/BackupKeyset"
 	AdminService_UploadKeyset_FullMethodName     = "/kubeletca.v1.AdminService/UploadKeyset"
@@ -94,6 +95,8 @@ type AdminServiceClient interface {
 	AllowRejoin(ctx context.Context, in *AllowRejoinRequest, opts ...grpc.CallOption) (*AllowRejoinResponse, error)
 	// DenyNodes refuses certificates to nodes until they are allowed again.
 	DenyNodes(ctx context.Context, in *DenyNodesRequest, opts ...grpc.CallOption) (*DenyNodesResponse, error)
+	// ExpelNode is the servers' part of expelling a node. It denies the node, ends its holds, and records what it could reach.
+	ExpelNode(ctx context.Context, in *ExpelNodeRequest, opts ...grpc.CallOption) (*ExpelNodeResponse, error)
 	// ReissueNodes orders agents to replace their certificates. There is one order at a time.
 	ReissueNodes(ctx context.Context, in *ReissueNodesRequest, opts ...grpc.CallOption) (*ReissueNodesResponse, error)
 	// BackupKeyset returns the keyset, generated private keys included.
@@ -311,6 +314,16 @@ func (c *adminServiceClient) DenyNodes(ctx context.Context, in *DenyNodesRequest
 	return out, nil
 }
 
+func (c *adminServiceClient) ExpelNode(ctx context.Context, in *ExpelNodeRequest, opts ...grpc.CallOption) (*ExpelNodeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ExpelNodeResponse)
+	err := c.cc.Invoke(ctx, AdminService_ExpelNode_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *adminServiceClient) ReissueNodes(ctx context.Context, in *ReissueNodesRequest, opts ...grpc.CallOption) (*ReissueNodesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ReissueNodesResponse)
@@ -404,6 +417,8 @@ type AdminServiceServer interface {
 	AllowRejoin(context.Context, *AllowRejoinRequest) (*AllowRejoinResponse, error)
 	// DenyNodes refuses certificates to nodes until they are allowed again.
 	DenyNodes(context.Context, *DenyNodesRequest) (*DenyNodesResponse, error)
+	// ExpelNode is the servers' part of expelling a node. It denies the node, ends its holds, and records what it could reach.
+	ExpelNode(context.Context, *ExpelNodeRequest) (*ExpelNodeResponse, error)
 	// ReissueNodes orders agents to replace their certificates. There is one order at a time.
 	ReissueNodes(context.Context, *ReissueNodesRequest) (*ReissueNodesResponse, error)
 	// BackupKeyset returns the keyset, generated private keys included.
@@ -478,6 +493,9 @@ func (UnimplementedAdminServiceServer) AllowRejoin(context.Context, *AllowRejoin
 }
 func (UnimplementedAdminServiceServer) DenyNodes(context.Context, *DenyNodesRequest) (*DenyNodesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DenyNodes not implemented")
+}
+func (UnimplementedAdminServiceServer) ExpelNode(context.Context, *ExpelNodeRequest) (*ExpelNodeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ExpelNode not implemented")
 }
 func (UnimplementedAdminServiceServer) ReissueNodes(context.Context, *ReissueNodesRequest) (*ReissueNodesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ReissueNodes not implemented")
@@ -847,6 +865,24 @@ func _AdminService_DenyNodes_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_ExpelNode_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ExpelNodeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ExpelNode(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ExpelNode_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ExpelNode(ctx, req.(*ExpelNodeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AdminService_ReissueNodes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ReissueNodesRequest)
 	if err := dec(in); err != nil {
@@ -986,6 +1022,10 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "DenyNodes",
 			Handler:    _AdminService_DenyNodes_Handler,
+		},
+		{
+			MethodName: "ExpelNode",
+			Handler:    _AdminService_ExpelNode_Handler,
 		},
 		{
 			MethodName: "ReissueNodes",

@@ -62,6 +62,10 @@ func (s *Service) AllowNodes(ctx context.Context, request *pb.AllowNodesRequest)
 		nodes = []string{policy.AllNodes}
 	}
 	plan, err := s.change(ctx, audit.Change{Action: "allow", Nodes: nodes}, request.GetOptions(), func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
+		if i := slices.IndexFunc(nodes, next.Orders.Expels); i >= 0 && !request.GetLiftsBans() {
+			return refusal.New(refusal.StepNotPossible, "%s was expelled, so Kubernetes has a ban on it too", nodes[i]).
+				Advise("Run `kubelet-ca nodes allow` with --kubeconfig, as someone who may list and delete admission policies.")
+		}
 		// To lift a denial must not also open the node to its Pods.
 		waived := slices.DeleteFunc(slices.Clone(nodes), func(node string) bool { return duration == 0 || next.Orders.CheckDenied([]string{node}) != nil })
 		usual := slices.DeleteFunc(slices.Clone(nodes), func(node string) bool { return slices.Contains(waived, node) })
@@ -85,6 +89,17 @@ func (s *Service) AllowNodes(ctx context.Context, request *pb.AllowNodesRequest)
 	return &pb.AllowNodesResponse{Plan: plan}, err
 }
 
+// deny puts an operator's denial in place of the node's waiver, and of any earlier denial that is no expulsion.
+func deny(orders *policy.Orders, denial policy.Order) {
+	orders.Allowed = without(orders.Allowed, []string{denial.Node})
+	if orders.Expels(denial.Node) {
+		return
+	}
+	// A takeover stays beside the denial, since it keeps the node's addresses from the thief.
+	orders.Denied = slices.DeleteFunc(orders.Denied, func(o policy.Order) bool { return o.Node == denial.Node && !o.IsTakeover() })
+	orders.Denied = append(orders.Denied, denial)
+}
+
 // DenyNodes implements AdminService.
 func (s *Service) DenyNodes(ctx context.Context, request *pb.DenyNodesRequest) (*pb.DenyNodesResponse, error) {
 	nodes := request.GetNodes()
@@ -92,11 +107,8 @@ func (s *Service) DenyNodes(ctx context.Context, request *pb.DenyNodesRequest) (
 		return nil, err
 	}
 	plan, err := s.change(ctx, audit.Change{Action: "deny", Nodes: nodes}, request.GetOptions(), func(_ *keyset.Snapshot, next *keyset.Keyset, plan *pb.Plan) error {
-		next.Orders.Allowed = without(next.Orders.Allowed, nodes)
-		// A takeover stays beside the denial, since it keeps the node's addresses from the thief.
-		next.Orders.Denied = slices.DeleteFunc(next.Orders.Denied, func(o policy.Order) bool { return slices.Contains(nodes, o.Node) && !o.IsTakeover() })
 		for _, node := range nodes {
-			next.Orders.Denied = append(next.Orders.Denied, policy.Order{Node: node, By: recordOf(ctx).Caller})
+			deny(&next.Orders, policy.Order{Node: node, By: recordOf(ctx).Caller})
 		}
 		plan.Summary = "deny " + strings.Join(nodes, ", ")
 		plans.Note(plan, "A certificate that was already issued stays valid until it expires.")

@@ -170,7 +170,7 @@ func (s *Service) finish(ctx context.Context, entry audit.Change, options *pb.Ch
 // gateOnClock cannot be forced, since the other gates and the dates in the keyset go by the clock.
 // A backup and a denial depend on no time, and may be urgent.
 func (s *Service) gateOnClock(action string) error {
-	if action == "backup" || action == "deny" {
+	if action == "backup" || action == "deny" || action == "expel" {
 		return nil
 	}
 	if err := s.CheckClock(); err != nil {

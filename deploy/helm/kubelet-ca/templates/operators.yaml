@@ -26,6 +26,8 @@ rules:
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create]}
   {{- end }}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1beta1.metrics.k8s.io], verbs: [get]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [validatingadmissionpolicies], verbs: [list]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [validatingadmissionpolicybindings], verbs: [get]}
   - {apiGroups: [metrics.k8s.io], resources: [nodes], verbs: [list]}
   - {apiGroups: [monitoring.coreos.com], resources: [servicemonitors, podmonitors], verbs: [list]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}

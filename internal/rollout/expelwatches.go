@@ -1,0 +1,73 @@
+package rollout
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/kubeletca/kubelet-ca/internal/host/task"
+	"github.com/kubeletca/kubelet-ca/internal/kube"
+	"github.com/kubeletca/kubelet-ca/internal/kube/ban"
+	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/text"
+)
+
+// planEndOfWatches restarts every kube-apiserver, since each checks a watch's rights only when it begins.
+func (e *expelling) planEndOfWatches(ctx context.Context) {
+	jobs, err := e.restartsOfAPIServers(ctx)
+	var run *runner
+	if err == nil {
+		run, err = e.newRunner(ctx)
+	}
+	if err != nil {
+		e.plan.leave("the node's open watches: %v; restart every kube-apiserver yourself", err)
+		return
+	}
+	e.plan.add(func(ctx context.Context) error {
+		if !e.cutOff {
+			e.plan.leave("kube-apiserver was not restarted, since the node may be able to open its watches again")
+			return errLeft
+		}
+		if err := e.Settle(ctx); err != nil {
+			return err
+		}
+		if err := run.runAll(ctx, e.plan, jobs, 1); err != nil {
+			return err
+		}
+		if err := e.persist(ctx, e.Timeout, func() error { return e.ban.CheckWatches(ctx, e.Client) }); err != nil {
+			e.plan.leave("the node's open watches: %v", err)
+			return errLeft
+		}
+		// An API server that has just started refuses for a moment.
+		return e.persist(ctx, e.Timeout, func() error { return ban.Put(ctx, e.Client, e.ban) })
+	}, "End its open watches, by restarting kube-apiserver on %s, one at a time", text.Count(len(jobs), "host"))
+	e.plan.writes(hostWrites(jobs, run.image)...)
+}
+
+func (e *expelling) restartsOfAPIServers(ctx context.Context) (jobs []job, _ error) {
+	programs, err := fleet.FindPrograms(ctx, e.Client, e.Dynamic, fleet.APIServer)
+	if err != nil {
+		return nil, err
+	}
+	nodes, err := fleet.List(ctx, e.Client)
+	if err != nil {
+		return nil, err
+	}
+	programs = slices.DeleteFunc(programs, func(p fleet.Program) bool { return p.Pod.Spec.NodeName == e.Node })
+	nodes = slices.DeleteFunc(nodes, func(n fleet.Node) bool { return n.Name == e.Node })
+	if unseen := fleet.HostsWithout(programs, nodes); len(unseen) > 0 || len(programs) == 0 {
+		return nil, fmt.Errorf("kube-apiserver shows no Pod on %s", cmp.Or(text.List(unseen, 5), "any other Node"))
+	}
+	if restriction, _ := e.NodeRestriction(ctx); restriction.Off {
+		return nil, errors.New("NodeRestriction is off, so any worker can pose as kube-apiserver's host")
+	}
+	for _, p := range programs {
+		if !kube.IsMirror(p.Pod) {
+			return nil, fmt.Errorf("%s is not a static Pod", p)
+		}
+		jobs = append(jobs, job{p.Pod.Spec.NodeName, task.Task{Kind: task.Restart, Component: string(fleet.APIServer)}})
+	}
+	return jobs, nil
+}

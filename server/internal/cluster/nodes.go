@@ -136,10 +136,13 @@ func (s *nodeStore) follow(ctx context.Context, api *API) {
 	follower.Run(ctx)
 }
 
+// nodesInAPage is about half a megabyte, since a Node lists its images. Decoding a page takes three times that.
+const nodesInAPage = 64
+
 // listSlim reads one small page, and drops the bulk of each Node at once. Left alone, a reflector
 // that cannot stream asks for all Nodes in one reply, which at 5,000 takes over 100 MB to decode.
 func listSlim(ctx context.Context, nodes typedcorev1.NodeInterface, o metav1.ListOptions) (runtime.Object, error) {
-	page, err := nodes.List(ctx, metav1.ListOptions{Limit: 250, Continue: o.Continue})
+	page, err := nodes.List(ctx, metav1.ListOptions{Limit: nodesInAPage, Continue: o.Continue})
 	if err != nil {
 		return nil, err
 	}

@@ -16,7 +16,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/kubeletca/kubelet-ca/internal/audit"
 	"github.com/kubeletca/kubelet-ca/internal/diagnose/history"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/ban"
@@ -47,6 +46,10 @@ type expelling struct {
 	revision uint64
 	// recorded is how much of the ban's list this run has put in the audit log.
 	recorded int
+	// renewing is set if no ban was in force when the plan was made.
+	renewing bool
+	// unrestricted is set if NodeRestriction is off.
+	unrestricted bool
 	// cutOff is set once the node was seen to have lost its rights in Kubernetes.
 	cutOff bool
 }
@@ -75,6 +78,8 @@ func (r *Rollout) PlanExpulsion(ctx context.Context, order Expulsion) (*Plan, er
 	}
 	e.plan.Ban = e.ban
 	if restriction, _ := e.NodeRestriction(ctx); restriction.Off { // where nothing tells, doctor says so
+		e.unrestricted = true
+		e.ban.Reopen()
 		e.exposedMore("NodeRestriction was off, so it could reach every Secret and service account")
 	}
 	if slices.ContainsFunc(pods, e.isServer) {
@@ -124,7 +129,7 @@ func (e *expelling) identify(ctx context.Context) ([]corev1.Pod, error) {
 		e.doubt("the plan lacks its Pods: %v", err)
 	}
 	_ = e.addReach(brief, pods)
-	if !registered && !banned && len(pods)+len(certificates) == 0 {
+	if !registered && !banned && len(pods)+len(certificates) == 0 && !e.denied(ctx) {
 		unknown := "no Node, Pod or valid certificate has the name " + e.Node + ". `kubelet-ca nodes describe` finds a node's name from its address or ID"
 		return nil, errors.New(strings.Join(append([]string{unknown}, e.plan.Open...), "; "))
 	}
@@ -143,13 +148,12 @@ func (e *expelling) readBan(ctx context.Context) (found bool, _ error) {
 	}
 	e.ban = cmp.Or(earlier, &ban.Ban{Node: e.Node})
 	e.ban.Reason = cmp.Or(text.Printable(e.Reason), e.ban.Reason)
-	if earlier == nil || !bound {
-		// The node has been able to renew until now.
+	e.renewing = earlier == nil || !bound
+	if e.renewing {
 		e.ban.At = time.Now().UTC().Truncate(time.Second)
-		e.ban.Exposed = slices.DeleteFunc(e.ban.Exposed, func(x audit.Exposure) bool { return x.Name == signedByKubernetes })
 		e.ban.Reopen()
 	}
-	return earlier != nil, nil
+	return earlier != nil || bound, nil
 }
 
 func (e *expelling) isServer(pod corev1.Pod) bool {
@@ -176,6 +180,11 @@ func (e *expelling) storeBan(ctx context.Context) error {
 
 // putBan waits until the ban bites, or the node could register again once its Node is deleted.
 func (e *expelling) putBan(ctx context.Context) error {
+	// The operator may have taken a while to answer.
+	if e.renewing {
+		e.ban.At = time.Now().UTC().Truncate(time.Second)
+		e.ban.Add(e.unrecordedCertificates(ctx))
+	}
 	if err := e.storeBan(ctx); err != nil {
 		return err
 	}
@@ -262,7 +271,7 @@ func (e *expelling) check(ctx context.Context) error {
 	}
 	if !e.cutOff {
 		e.ban.Reopen()
-	} else if err := e.ban.SeenOut(ctx, e.Client); err != nil {
+	} else if err := e.seenOut(ctx); err != nil {
 		e.doubt("the end of its watches cannot be seen: %v", err)
 	}
 	if err := e.storeBan(ctx); err != nil {

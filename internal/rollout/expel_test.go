@@ -271,10 +271,46 @@ func TestABanThatWasNotBoundCountsFromNow(t *testing.T) {
 		before := testpki.Must(ban.Get(v.t.Context(), v.api, lost))
 		expect.OK(v.t, v.api.AdmissionregistrationV1().ValidatingAdmissionPolicyBindings().Delete(v.t.Context(), ban.ObjectName(lost), metav1.DeleteOptions{}))
 		time.Sleep(time.Hour)
-		after := v.plan().Ban
+		plan := v.plan()
+		time.Sleep(time.Hour)
+		expect.OK(v.t, plan.Steps[0].run(v.t.Context()))
+		after := plan.Ban
 		expect.Equal(v.t, []bool{before.WatchesEnded, after.WatchesEnded}, []bool{true, false})
-		expect.Equal(v.t, after.Exposed[len(after.Exposed)-1].Until.Sub(before.Exposed[0].Until) >= time.Hour, true)
+		expect.Equal(v.t, after.Exposed[0].Until.Sub(before.Exposed[0].Until) >= 2*time.Hour, true)
 	})
+}
+
+func TestABanThatWasDeletedCanBePutBack(t *testing.T) {
+	evicting(t, func(v *eviction) {
+		v.expel(0)
+		expect.OK(v.t, ban.Lift(v.t.Context(), v.api, lost))
+		v.expel(0)
+		expect.Equal(v.t, testpki.Must(ban.Bound(v.t.Context(), v.api, lost)), true)
+	})
+}
+
+func TestANewContainerIsNoRestartIfItIsOldOrAWorkersWord(t *testing.T) {
+	show := func(v *eviction, edit func(*corev1.Pod)) {
+		for _, host := range []string{"cp1", "cp2"} {
+			pod := apiServerOn(host)
+			pod.Status.ContainerStatuses[0].ContainerID = rand.Text()
+			edit(pod)
+			expect.OK(v.t, v.api.Tracker().Update(corev1.SchemeGroupVersion.WithResource("pods"), pod, pod.Namespace))
+		}
+	}
+	for _, edit := range []func(*corev1.Pod){
+		func(pod *corev1.Pod) {
+			pod.Status.ContainerStatuses[0].State.Running.StartedAt.Time = time.Now().Add(-time.Minute)
+		},
+		func(pod *corev1.Pod) { pod.Spec.Containers[0].Command = []string{"kube-apiserver"} },
+	} {
+		evicting(t, func(v *eviction) {
+			show(v, edit)
+			v.expel(0)
+			show(v, edit)
+			expect.OK(v.t, expect.Contains(v.expel(0), "Do not replace a Secret"))
+		})
+	}
 }
 
 func TestAServerOnAnExpelledNodeIsNotTheLastWord(t *testing.T) {

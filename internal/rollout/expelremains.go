@@ -54,6 +54,7 @@ const signedByKubernetes = "any that Kubernetes signed"
 
 // unrecordedCertificates stands for those that kube-controller-manager signed, of which Kubernetes keeps no list.
 func (e *expelling) unrecordedCertificates(ctx context.Context) audit.Exposure {
+	const margin = time.Hour // for the ban to bite, and for clocks
 	longest := 365 * 24 * time.Hour
 	managers, _ := fleet.FindPrograms(ctx, e.Client, e.Dynamic, fleet.ControllerManager) // with an error there are none
 	if len(managers) == 0 {
@@ -64,7 +65,7 @@ func (e *expelling) unrecordedCertificates(ctx context.Context) audit.Exposure {
 			longest = max(longest, duration)
 		}
 	}
-	return audit.Exposure{Kind: audit.ExposedCertificate, Name: signedByKubernetes, Until: e.ban.At.Add(longest)}
+	return audit.Exposure{Kind: audit.ExposedCertificate, Name: signedByKubernetes, Until: e.ban.At.Add(longest + margin)}
 }
 
 // printRemains says what is left to the operator once a node is expelled.

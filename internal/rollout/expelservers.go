@@ -99,6 +99,16 @@ func (e *expelling) describe(ctx context.Context) (described *pb.DescribeNodeRes
 	return described, err
 }
 
+func (e *expelling) isDeniedIn(described *pb.DescribeNodeResponse) bool {
+	return slices.ContainsFunc(described.GetDenied(), func(order *pb.NodeOrder) bool { return order.GetNode() == e.Node })
+}
+
+// denied finds a node of which nothing else is left, as when its ban has been deleted.
+func (e *expelling) denied(ctx context.Context) bool {
+	described, _ := e.describe(ctx) // the logs' error says that no server answers
+	return e.isDeniedIn(described)
+}
+
 func (e *expelling) checkServers(ctx context.Context) error {
 	if e.revision == 0 {
 		return final{errors.New("no server has denied it")}
@@ -116,7 +126,7 @@ func (e *expelling) checkServers(ctx context.Context) error {
 	switch {
 	case err != nil:
 		return err
-	case !slices.ContainsFunc(described.GetDenied(), func(order *pb.NodeOrder) bool { return order.GetNode() == e.Node }):
+	case !e.isDeniedIn(described):
 		return errors.New("the servers no longer deny it")
 	case described.GetClusterError() != "":
 		return errors.New(described.GetClusterError())

@@ -14,6 +14,15 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/text"
 )
 
+var errUnrestricted = errors.New("NodeRestriction is off, so any worker can pose as kube-apiserver's host")
+
+func (e *expelling) seenOut(ctx context.Context) error {
+	if e.unrestricted {
+		return errUnrestricted
+	}
+	return e.ban.SeenOut(ctx, e.Client)
+}
+
 // planEndOfWatches restarts every kube-apiserver, since each checks a watch's rights only when it begins.
 func (e *expelling) planEndOfWatches(ctx context.Context) {
 	jobs, err := e.restartsOfAPIServers(ctx)
@@ -36,7 +45,11 @@ func (e *expelling) planEndOfWatches(ctx context.Context) {
 		if err := run.runAll(ctx, e.plan, jobs, 1); err != nil {
 			return err
 		}
-		if err := e.persist(ctx, e.Timeout, func() error { return e.ban.CheckWatches(ctx, e.Client) }); err != nil {
+		err := ban.ErrUnseen
+		if e.ban.APIServers != nil {
+			err = e.persist(ctx, e.Timeout, func() error { return e.ban.CheckWatches(ctx, e.Client) })
+		}
+		if err != nil {
 			e.plan.leave("the node's open watches: %v", err)
 			return errLeft
 		}
@@ -60,8 +73,8 @@ func (e *expelling) restartsOfAPIServers(ctx context.Context) (jobs []job, _ err
 	if unseen := fleet.HostsWithout(programs, nodes); len(unseen) > 0 || len(programs) == 0 {
 		return nil, fmt.Errorf("kube-apiserver shows no Pod on %s", cmp.Or(text.List(unseen, 5), "any other Node"))
 	}
-	if restriction, _ := e.NodeRestriction(ctx); restriction.Off {
-		return nil, errors.New("NodeRestriction is off, so any worker can pose as kube-apiserver's host")
+	if e.unrestricted {
+		return nil, errUnrestricted
 	}
 	for _, p := range programs {
 		if !kube.IsMirror(p.Pod) {

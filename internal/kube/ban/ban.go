@@ -40,6 +40,8 @@ type Ban struct {
 	Exposed []audit.Exposure `json:"exposed"`
 	// APIServers are the containers that ran when the node was seen to be out. Each may still serve a watch that it opened.
 	APIServers []string `json:"apiServers,omitempty"`
+	// OutAt is about when that was, by the control plane's clocks.
+	OutAt time.Time `json:"outAt,omitzero"`
 	// WatchesEnded is set once all of those have gone.
 	WatchesEnded bool `json:"watchesEnded"`
 }
@@ -50,26 +52,30 @@ const (
 	maxAll   = 230 << 10
 )
 
-// Add notes exposures, and returns those that are new.
-func (b *Ban) Add(exposures ...audit.Exposure) (added []audit.Exposure) {
-	known := map[string]bool{}
+// Add notes exposures. Of one that it has already, it keeps the later expiry.
+func (b *Ban) Add(exposures ...audit.Exposure) {
+	idOf := func(e audit.Exposure) string { return string(e.Kind) + " " + e.Name }
+	index := map[string]int{}
 	size := 0
-	for _, e := range b.Exposed {
-		known[string(e.Kind)+" "+e.Name] = true
+	for i, e := range b.Exposed {
+		index[idOf(e)] = i
 		size += sizeOf(e)
 	}
 	for _, e := range exposures {
-		if named := e.Kind == audit.ExposedSecret || e.Kind == audit.ExposedAccount; named && size > maxNamed && !known[string(e.Kind)+" "+e.Name] {
+		_, known := index[idOf(e)]
+		named := e.Kind == audit.ExposedSecret || e.Kind == audit.ExposedAccount
+		if named && !known && size > maxNamed {
 			e = audit.Exposure{Kind: audit.ExposedMore, Name: "the list had no room for everything, so treat every Secret and service account as exposed"}
 		}
-		if id := string(e.Kind) + " " + e.Name; !known[id] && size+sizeOf(e) <= maxAll {
-			known[id] = true
+		switch i, known := index[idOf(e)]; {
+		case known && e.Until.After(b.Exposed[i].Until):
+			b.Exposed[i] = e
+		case !known && size+sizeOf(e) <= maxAll:
+			index[idOf(e)] = len(b.Exposed)
 			size += sizeOf(e)
-			added = append(added, e)
+			b.Exposed = append(b.Exposed, e)
 		}
 	}
-	b.Exposed = append(b.Exposed, added...)
-	return added
 }
 
 func sizeOf(e audit.Exposure) int {

@@ -60,12 +60,12 @@ func TestATenantCannotMakeABanTooLargeToStore(t *testing.T) {
 	}
 	b := &ban.Ban{Node: "rack1"}
 	b.Add(many...)
-	expect.Equal(t, len(b.Add(audit.Exposure{Kind: audit.ExposedCertificate, Name: "serving 1"})), 1)
+	b.Add(audit.Exposure{Kind: audit.ExposedCertificate, Name: "serving 1"})
 	client := fake.NewSimpleClientset()
 	expect.OK(t, ban.Put(t.Context(), client, b))
 	stored := testpki.Must(client.AdmissionregistrationV1().ValidatingAdmissionPolicies().Get(t.Context(), ban.ObjectName("rack1"), metav1.GetOptions{}))
 	expect.OK(t, apivalidation.ValidateAnnotationsSize(stored.Annotations))
-	expect.OK(t, expect.Contains(stored.Annotations[key], "no room for everything"))
+	expect.OK(t, expect.Contains(stored.Annotations[key], "no room for everything", "serving 1"))
 }
 
 func TestABanThatCannotBeReadIsReported(t *testing.T) {

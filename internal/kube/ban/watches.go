@@ -17,11 +17,11 @@ import (
 // longDead is how far a Lease must lag behind the newest for its kube-apiserver to count as gone. Each renews every ten seconds.
 const longDead = 5 * time.Minute
 
-// countAPIServers reads the Leases that they keep. Those show one that has no Pod, but do not change when one restarts.
-func countAPIServers(ctx context.Context, client kubernetes.Interface) (int, error) {
+// liveRenewals reads the Leases that kube-apiservers keep. Those show one that has no Pod, but keep their holder through a restart.
+func liveRenewals(ctx context.Context, client kubernetes.Interface) (count int, newest time.Time, _ error) {
 	leases, err := client.CoordinationV1().Leases(metav1.NamespaceSystem).List(ctx, metav1.ListOptions{LabelSelector: "apiserver.kubernetes.io/identity=kube-apiserver"})
 	if err != nil {
-		return 0, fmt.Errorf("listing kube-apiserver's Leases: %w", err)
+		return 0, newest, fmt.Errorf("listing kube-apiserver's Leases: %w", err)
 	}
 	var renewals []time.Time
 	for i := range leases.Items {
@@ -30,64 +30,78 @@ func countAPIServers(ctx context.Context, client kubernetes.Interface) (int, err
 		}
 	}
 	if len(renewals) == 0 {
-		return 0, nil
+		return 0, newest, nil
 	}
-	newest := slices.MaxFunc(renewals, time.Time.Compare)
+	newest = slices.MaxFunc(renewals, time.Time.Compare)
 	live := slices.DeleteFunc(renewals, func(at time.Time) bool { return newest.Sub(at) > longDead })
-	return len(live), nil
+	return len(live), newest, nil
 }
 
-// runningAPIServers returns the container of every kube-apiserver, or fails if it cannot see them all.
-func runningAPIServers(ctx context.Context, client kubernetes.Interface) (containers []string, _ error) {
-	programs, err := fleet.FindPrograms(ctx, client, nil, fleet.APIServer)
+// runningAPIServers returns every kube-apiserver and the time by their clocks, or fails if it cannot see them all.
+func runningAPIServers(ctx context.Context, client kubernetes.Interface) ([]fleet.Program, time.Time, error) {
+	count, now, err := liveRenewals(ctx, client)
 	if err != nil {
-		return nil, err
+		return nil, now, err
 	}
-	count, err := countAPIServers(ctx, client)
+	programs, err := fleet.FindPrograms(ctx, client, nil, fleet.APIServer)
 	switch {
 	case err != nil:
-		return nil, err
+		return nil, now, err
 	case len(programs) == 0:
-		return nil, errors.New("kube-apiserver shows no Pod")
+		return nil, now, errors.New("kube-apiserver shows no Pod")
 	case len(programs) < count:
-		return nil, fmt.Errorf("%d kube-apiservers keep a Lease, but they show only %s", count, text.Count(len(programs), "Pod"))
+		return nil, now, fmt.Errorf("%d kube-apiservers keep a Lease, but they show only %s", count, text.Count(len(programs), "Pod"))
 	}
 	for _, p := range programs {
 		if p.ContainerID() == "" {
-			return nil, fmt.Errorf("%s shows no running container", p)
+			return nil, now, fmt.Errorf("%s shows no running container", p)
 		}
-		containers = append(containers, p.Pod.Spec.NodeName+" "+p.ContainerID())
 	}
-	return containers, nil
+	return programs, now, nil
 }
 
 // Reopen notes that the node may have opened a watch since it was last seen to be out.
 func (b *Ban) Reopen() {
 	b.APIServers = nil
+	b.OutAt = time.Time{}
 	b.WatchesEnded = false
 }
 
 // SeenOut notes which kube-apiservers must restart, now that the node can open no further watch.
-func (b *Ban) SeenOut(ctx context.Context, client kubernetes.Interface) (err error) {
-	if b.APIServers == nil {
-		b.APIServers, err = runningAPIServers(ctx, client)
+func (b *Ban) SeenOut(ctx context.Context, client kubernetes.Interface) error {
+	if b.APIServers != nil {
+		return nil
 	}
-	return err
+	programs, now, err := runningAPIServers(ctx, client)
+	if err != nil {
+		return err
+	}
+	b.OutAt = now.Truncate(time.Second)
+	for _, p := range programs {
+		b.APIServers = append(b.APIServers, p.ContainerID())
+	}
+	return nil
 }
+
+// ErrUnseen means that no restart can show the end of the node's watches.
+var ErrUnseen = errors.New("it is not known which kube-apiservers ran when the node was put out")
 
 // CheckWatches sets WatchesEnded, or says why it cannot.
 func (b *Ban) CheckWatches(ctx context.Context, client kubernetes.Interface) error {
 	if b.APIServers == nil {
-		return errors.New("it is not known which kube-apiservers ran when the node was put out")
+		return ErrUnseen
 	}
-	running, err := runningAPIServers(ctx, client)
+	programs, _, err := runningAPIServers(ctx, client)
 	if err != nil {
 		return err
 	}
-	old := slices.IndexFunc(b.APIServers, func(container string) bool { return slices.Contains(running, container) })
+	// A Pod's status lags, so a container that it shows only now may have been running then.
+	old := slices.IndexFunc(programs, func(p fleet.Program) bool {
+		return slices.Contains(b.APIServers, p.ContainerID()) || p.Started().Before(b.OutAt)
+	})
 	b.WatchesEnded = old < 0
 	if old >= 0 {
-		return fmt.Errorf("kube-apiserver still runs on %s", b.APIServers[old])
+		return fmt.Errorf("%s has not restarted", programs[old])
 	}
 	return nil
 }

@@ -5,13 +5,11 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
+	"github.com/kubeletca/kubelet-ca/internal/kube/chartconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube/owner"
-	"github.com/kubeletca/kubelet-ca/internal/yamldoc"
 )
 
 const chartValuesFile = "kubelet-ca-values.yaml"
@@ -37,18 +35,12 @@ type chart struct {
 
 func (e *export) readChart(ctx context.Context) error {
 	e.chart.values = object{}
-	stored, err := e.Cluster.Client.CoreV1().ConfigMaps(e.Cluster.Namespace).Get(ctx, serverconfig.ChartConfigName, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
 	var config struct {
 		Addons []addon
 		Bundle struct{ Namespaces []string }
 	}
-	if err := yamldoc.Decode([]byte(stored.Data[serverconfig.ChartConfigKey]), &config); err != nil {
+	stored, err := chartconfig.Read(ctx, e.Cluster.Client, e.Cluster.Namespace, &config)
+	if err != nil {
 		return err
 	}
 	e.chart.stored = stored

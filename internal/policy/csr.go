@@ -79,7 +79,7 @@ func (p *Policy) GrantKubelet(m *machine.Machine, r CheckedRequest, facts *Facts
 	if err := p.checkReserved(r.names, p.ownNamesOf(m, facts), facts); err != nil {
 		return Grant{}, err
 	}
-	claimed := slices.DeleteFunc(slices.Clone(r.names.IPs), func(addr netip.Addr) bool { return !inAny(m.Ranges, addr) })
+	claimed := slices.DeleteFunc(slices.Clone(r.names.IPs), func(addr netip.Addr) bool { return !InAny(m.Ranges, addr) })
 	if held := slices.DeleteFunc(slices.Clone(claimed), p.Floats); len(held) > machine.MaxClaimed {
 		return Grant{}, refusal.New(refusal.TooManyAddresses, "%s asks for %d addresses of a range, and the limit is %d", r.node, len(held), machine.MaxClaimed)
 	}

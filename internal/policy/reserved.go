@@ -53,7 +53,7 @@ func (p *Policy) checkNoServices(addr netip.Addr, facts *Facts) error {
 		vouches := func(hosts netip.Prefix) bool { return hosts.Contains(addr) && hosts.Bits() > services.Bits() }
 		switch {
 		case !services.Contains(addr):
-		case services.IsSingleIP(), addr == services.Masked().Addr().Next():
+		case addr == APIServiceIn(services):
 			return refusal.New(refusal.NameReserved, "the address %s is in the Service range, where it is the API server's", addr).Advise("Give the host another address.")
 		case !slices.ContainsFunc(p.HostNetworks, vouches):
 			return refusal.New(refusal.NameReserved, "the address %s is in the Service range", addr).
@@ -109,7 +109,16 @@ func (p *Policy) reservedAddress(addr netip.Addr) (why string) {
 	return ""
 }
 
-func inAny(prefixes []netip.Prefix, addr netip.Addr) bool {
+// APIServiceIn returns the address of the API server's Service in a Service range, which is the first. A range of one address is that Service.
+func APIServiceIn(services netip.Prefix) netip.Addr {
+	if services.IsSingleIP() {
+		return services.Addr()
+	}
+	return services.Masked().Addr().Next()
+}
+
+// InAny reports whether one of the networks has an address.
+func InAny(prefixes []netip.Prefix, addr netip.Addr) bool {
 	return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(addr) })
 }
 

@@ -97,7 +97,7 @@ func checkPodAddress(v *VirtualKubelet, pod *Pod, addr netip.Addr, nodes RealNod
 		return refusal.New(refusal.SANNotBacked, "the address %s does not belong to the pod %s", addr, pod.Name)
 	}
 	// A kubelet writes its pods' addresses, so a rogue one could write any.
-	if !inAny(v.PodCIDRs, addr) {
+	if !InAny(v.PodCIDRs, addr) {
 		return refusal.New(refusal.SANNotBacked, "the pod's address %s is outside the podCIDRs of %s", addr, v.ServiceAccount)
 	}
 	if node, taken := nodes.DialledAt(addr); taken {

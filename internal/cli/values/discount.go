@@ -11,6 +11,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/diagnose/doctor"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 )
 
 // ec2Name matches the names that EC2 makes from a private address and from a public one.
@@ -88,7 +89,7 @@ func (h *plan) certifiedAddresses(node *fleet.Node) []netip.Addr {
 	for _, addr := range addrs {
 		first := slices.Contains(internal.Dialled(), addr)
 		usual := slices.ContainsFunc(h.controlPlaneAddresses, func(other netip.Addr) bool { return other.Is4() == addr.Is4() && h.inAPIServerCert(other) })
-		if !first || !usual || !inAny(h.networks, addr) {
+		if !first || !usual || !policy.InAny(h.networks, addr) {
 			return nil
 		}
 	}

@@ -114,10 +114,10 @@ func (e *evidence) readServices(ctx context.Context, cluster *doctor.Cluster) er
 	return nil
 }
 
-func (e *evidence) inServiceRange(addr netip.Addr) bool { return inAny(e.serviceRanges, addr) }
+func (e *evidence) inServiceRange(addr netip.Addr) bool { return policy.InAny(e.serviceRanges, addr) }
 
 func (e *evidence) isAPIServersService(addr netip.Addr) bool {
-	return slices.ContainsFunc(e.serviceRanges, func(r netip.Prefix) bool { return r == alone(addr) || r.Addr().Next() == addr })
+	return slices.ContainsFunc(e.serviceRanges, func(r netip.Prefix) bool { return policy.APIServiceIn(r) == addr })
 }
 
 // mayHaveHosts doubts an address in the Service range, unless a control-plane Node shows that hosts are in that part of it.
@@ -183,10 +183,6 @@ func agreed[T comparable](nodes []fleet.Node, claims func(*fleet.Node) []T) (fou
 		}
 	}
 	return found
-}
-
-func inAny(networks []netip.Prefix, addr netip.Addr) bool {
-	return slices.ContainsFunc(networks, func(network netip.Prefix) bool { return network.Contains(addr) })
 }
 
 func alone(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }

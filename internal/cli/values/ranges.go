@@ -5,11 +5,12 @@ import (
 	"slices"
 	"strings"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
+	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/provider/static"
-
-	corev1 "k8s.io/api/core/v1"
 )
 
 // A plan serves the Nodes outside AWS. Each has ranges, unless it needs more than a range gives.
@@ -123,7 +124,7 @@ func (h *plan) ownAddresses(node *fleet.Node) (own []netip.Prefix) {
 	for _, addr := range h.addressesOf(node) {
 		wanted := slices.Contains(believed, addr) || slices.Contains(h.floating, addr)
 		anothers := h.services[addr] != "" || (!node.ControlPlane && slices.Contains(h.endpoints.IPs, addr))
-		if wanted && !anothers && addr.IsGlobalUnicast() && h.mayHaveHosts(addr) && !inAny(h.networks, addr) {
+		if wanted && !anothers && addr.IsGlobalUnicast() && h.mayHaveHosts(addr) && !policy.InAny(h.networks, addr) {
 			own = append(own, alone(addr))
 		}
 	}

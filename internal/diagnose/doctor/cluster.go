@@ -11,20 +11,18 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
+	"github.com/kubeletca/kubelet-ca/internal/kube/chartconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/kube/probe"
 	"github.com/kubeletca/kubelet-ca/internal/kube/replica"
 	"github.com/kubeletca/kubelet-ca/internal/machine"
 	"github.com/kubeletca/kubelet-ca/internal/provider/ranges"
-	"github.com/kubeletca/kubelet-ca/internal/yamldoc"
 	"github.com/kubeletca/kubelet-ca/pkiutil"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -165,9 +163,8 @@ func (c *Cluster) MetricsSecret(ctx context.Context, service string) string {
 	var config struct {
 		Addons []struct{ Service, Secret, APIService string }
 	}
-	stored, err := c.Client.CoreV1().ConfigMaps(c.Namespace).Get(ctx, serverconfig.ChartConfigName, metav1.GetOptions{})
-	if err != nil || yamldoc.Decode([]byte(stored.Data[serverconfig.ChartConfigKey]), &config) != nil {
-		return "" // the server is not the chart's
+	if _, err := chartconfig.Read(ctx, c.Client, c.Namespace, &config); err != nil {
+		return ""
 	}
 	for _, addon := range config.Addons {
 		if addon.APIService == kube.MetricsAPI && addon.Service == service {

@@ -8,14 +8,13 @@ import (
 	"sync"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/kubeletca/kubelet-ca/internal/config/serverconfig"
 	"github.com/kubeletca/kubelet-ca/internal/kube/bundle"
+	"github.com/kubeletca/kubelet-ca/internal/kube/chartconfig"
 	"github.com/kubeletca/kubelet-ca/internal/rpc/introduce"
-	"github.com/kubeletca/kubelet-ca/internal/yamldoc"
 )
 
 // serverRoots returns what verifies the servers: the certificates of keyless ones, or else the bundle.
@@ -33,15 +32,8 @@ func serverRoots(ctx context.Context, client kubernetes.Interface, namespace str
 
 // chartIsKeyless does not go by what the servers publish. A keyless one may be on a worker, which could claim to have a CA to be sent a token.
 func chartIsKeyless(ctx context.Context, client kubernetes.Interface, namespace string) (bool, error) {
-	stored, err := client.CoreV1().ConfigMaps(namespace).Get(ctx, serverconfig.ChartConfigName, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) {
-		return false, nil
-	}
 	var config struct{ CASource string }
-	if err == nil {
-		err = yamldoc.Decode([]byte(stored.Data[serverconfig.ChartConfigKey]), &config)
-	}
-	if err != nil {
+	if _, err := chartconfig.Read(ctx, client, namespace, &config); err != nil {
 		return false, fmt.Errorf("reading the ConfigMap %s/%s, which says whether a server may be sent a token: %w", namespace, serverconfig.ChartConfigName, err)
 	}
 	return config.CASource == string(serverconfig.NoCA), nil

@@ -68,11 +68,7 @@ func (s *Steps) serviceNames(facts *policy.Facts, plan *pb.Plan) policy.Names {
 		}
 	}
 	for _, prefix := range slices.Concat(facts.ServiceCIDRs, s.Config.Policy.ServiceCIDRs) {
-		// The Service takes the first address of a range.
-		addr := prefix.Masked().Addr()
-		if !prefix.IsSingleIP() {
-			addr = addr.Next()
-		}
+		addr := policy.APIServiceIn(prefix)
 		if !slices.Contains(names.IPs, addr) {
 			names.IPs = append(names.IPs, addr)
 		}

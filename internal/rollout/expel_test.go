@@ -4,9 +4,12 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/x509"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,6 +24,7 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 	k8stesting "k8s.io/client-go/testing"
 
+	"github.com/kubeletca/kubelet-ca/internal/audit"
 	"github.com/kubeletca/kubelet-ca/internal/diagnose/history"
 	"github.com/kubeletca/kubelet-ca/internal/host/task"
 	"github.com/kubeletca/kubelet-ca/internal/kube/ban"
@@ -332,5 +336,43 @@ func TestOnlyItsOwnCertificateIsListedForWhatANodeServes(t *testing.T) {
 			return expect.Contains(v.shown(v.plan(), 0), "serving "+leaf.SerialNumber.Text(16)) == nil
 		}
 		expect.Equal(v.t, []bool{listed(v.ca, lost), listed(v.ca, "cp1"), listed(testpki.CA("own"), lost)}, []bool{true, false, false})
+	})
+}
+
+// An auditLog is a server whose log has these lines, whatever is asked for.
+type auditLog struct {
+	pb.AdminServiceClient
+	grpc.ClientStream
+	lines [][]byte
+}
+
+func (l *auditLog) ListAuditLogs(context.Context, *pb.ListAuditLogsRequest, ...grpc.CallOption) (*pb.ListAuditLogsResponse, error) {
+	return &pb.ListAuditLogsResponse{Replica: "cp1", Logs: []*pb.AuditLog{{Replica: "cp1"}}}, nil
+}
+
+func (l *auditLog) ReadAudit(context.Context, *pb.ReadAuditRequest, ...grpc.CallOption) (grpc.ServerStreamingClient[pb.ReadAuditResponse], error) {
+	return l, nil
+}
+
+func (l *auditLog) Recv() (*pb.ReadAuditResponse, error) {
+	if l.lines == nil {
+		return nil, io.EOF
+	}
+	batch := &pb.ReadAuditResponse{Lines: l.lines}
+	l.lines = nil
+	return batch, nil
+}
+
+func TestAnotherNodesRecordIsNotListedForAnExpelledOne(t *testing.T) {
+	evicting(t, func(v *eviction) {
+		issued := func(node, serial string) []byte {
+			return testpki.Must(json.Marshal(audit.Record{Node: node, Certificate: &audit.Certificate{Serial: serial, NotAfter: time.Now().Add(time.Hour)}}))
+		}
+		v.order.Logs = func(pb.AdminServiceClient) (history.Logs, error) {
+			return history.Find(v.t.Context(), &auditLog{lines: [][]byte{issued(lost, "aa11"), issued("cp1", "bb22")}}, nil, "")
+		}
+		shown := v.shown(v.plan(), 0)
+		expect.OK(v.t, expect.Contains(shown, "serving aa11"))
+		expect.Equal(v.t, strings.Contains(shown, "bb22"), false)
 	})
 }

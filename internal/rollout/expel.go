@@ -20,6 +20,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/ban"
 	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 )
@@ -57,8 +58,6 @@ type expelling struct {
 const (
 	// expelPatience bounds each wait, so that what does not answer cannot keep the later steps from a thief for long.
 	expelPatience = 30 * time.Second
-	// maxReason is the servers' limit.
-	maxReason = 500
 
 	dropFinalizers = `{"metadata": {"finalizers": null}}`
 )
@@ -68,8 +67,8 @@ func (r *Rollout) PlanExpulsion(ctx context.Context, order Expulsion) (*Plan, er
 	if len(validation.IsDNS1123Subdomain(order.Node)) > 0 {
 		return nil, fmt.Errorf("%q is not a node's name", order.Node)
 	}
-	if len(order.Reason) > maxReason {
-		return nil, fmt.Errorf("the reason is over %d bytes", maxReason)
+	if len(order.Reason) > rpc.MaxReason {
+		return nil, fmt.Errorf("the reason is over %d bytes", rpc.MaxReason)
 	}
 	e := &expelling{Rollout: r, Expulsion: order, plan: newPlan(r.Host)}
 	pods, err := e.identify(ctx)

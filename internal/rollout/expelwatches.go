@@ -1,16 +1,12 @@
 package rollout
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
-	"github.com/kubeletca/kubelet-ca/internal/host/task"
 	"github.com/kubeletca/kubelet-ca/internal/kube"
 	"github.com/kubeletca/kubelet-ca/internal/kube/ban"
-	"github.com/kubeletca/kubelet-ca/internal/kube/fleet"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 )
 
@@ -45,10 +41,13 @@ func (e *expelling) planEndOfWatches(ctx context.Context) {
 		if err := run.runAll(ctx, e.plan, jobs, 1); err != nil {
 			return err
 		}
-		err := ban.ErrUnseen
-		if e.ban.APIServers != nil {
-			err = e.persist(ctx, e.Timeout, func() error { return e.ban.CheckWatches(ctx, e.Client) })
-		}
+		err := e.persist(ctx, e.Timeout, func() error {
+			err := e.ban.CheckWatches(ctx, e.Client)
+			if errors.Is(err, ban.ErrUnseen) {
+				return final{err}
+			}
+			return err
+		})
 		if err != nil {
 			e.plan.leave("the node's open watches: %v", err)
 			return errLeft
@@ -60,18 +59,12 @@ func (e *expelling) planEndOfWatches(ctx context.Context) {
 }
 
 func (e *expelling) restartsOfAPIServers(ctx context.Context) (jobs []job, _ error) {
-	programs, err := fleet.FindPrograms(ctx, e.Client, e.Dynamic, fleet.APIServer)
+	programs, unseen, err := e.findAPIServers(ctx, e.Node)
 	if err != nil {
 		return nil, err
 	}
-	nodes, err := fleet.List(ctx, e.Client)
-	if err != nil {
-		return nil, err
-	}
-	programs = slices.DeleteFunc(programs, func(p fleet.Program) bool { return p.Pod.Spec.NodeName == e.Node })
-	nodes = slices.DeleteFunc(nodes, func(n fleet.Node) bool { return n.Name == e.Node })
-	if unseen := fleet.HostsWithout(programs, nodes); len(unseen) > 0 || len(programs) == 0 {
-		return nil, fmt.Errorf("kube-apiserver shows no Pod on %s", cmp.Or(text.List(unseen, 5), "any other Node"))
+	if unseen != "" {
+		return nil, errors.New(unseen)
 	}
 	if e.unrestricted {
 		return nil, errUnrestricted
@@ -80,7 +73,7 @@ func (e *expelling) restartsOfAPIServers(ctx context.Context) (jobs []job, _ err
 		if !kube.IsMirror(p.Pod) {
 			return nil, fmt.Errorf("%s is not a static Pod", p)
 		}
-		jobs = append(jobs, job{p.Pod.Spec.NodeName, task.Task{Kind: task.Restart, Component: string(fleet.APIServer)}})
+		jobs = append(jobs, restartOf(p))
 	}
 	return jobs, nil
 }

@@ -137,17 +137,35 @@ func (f *refresh) pointMetricsServer(ctx context.Context, m *metricsServer) {
 	}
 }
 
+// findAPIServers leaves out what is on the Node without. If a control-plane Node shows no kube-apiserver, unseen says so.
+func (r *Rollout) findAPIServers(ctx context.Context, without string) (programs []fleet.Program, unseen string, _ error) {
+	programs, err := fleet.FindPrograms(ctx, r.Client, r.Dynamic, fleet.APIServer)
+	if err != nil {
+		return nil, "", err
+	}
+	nodes, err := fleet.List(ctx, r.Client)
+	if err != nil {
+		return nil, "", err
+	}
+	programs = slices.DeleteFunc(programs, func(p fleet.Program) bool { return p.Pod.Spec.NodeName == without })
+	nodes = slices.DeleteFunc(nodes, func(n fleet.Node) bool { return n.Name == without })
+	if hosts := fleet.HostsWithout(programs, nodes); len(hosts) > 0 || len(programs) == 0 {
+		unseen = "kube-apiserver shows no Pod on " + cmp.Or(text.List(hosts, 5), "any Node")
+	}
+	return programs, unseen, nil
+}
+
+func restartOf(apiServer fleet.Program) job {
+	return job{apiServer.Pod.Spec.NodeName, task.Task{Kind: task.Restart, Component: string(fleet.APIServer)}}
+}
+
 func (f *refresh) planAPIServersRefresh(ctx context.Context) error {
-	programs, err := fleet.FindPrograms(ctx, f.Client, f.Dynamic, fleet.APIServer)
+	programs, unseen, err := f.findAPIServers(ctx, "")
 	if err != nil {
 		return err
 	}
-	nodes, err := fleet.List(ctx, f.Client)
-	if err != nil {
-		return err
-	}
-	if unseen := fleet.HostsWithout(programs, nodes); len(unseen) > 0 || len(programs) == 0 {
-		f.plan.leaveOpen("kube-apiserver shows no Pod on %s; if it verifies kubelets, point it at the bundle and restart it (docs/rotation.md)", cmp.Or(text.List(unseen, 5), "any Node"))
+	if unseen != "" {
+		f.plan.leaveOpen("%s; if it verifies kubelets, point it at the bundle and restart it (docs/rotation.md)", unseen)
 	}
 	change := flagChange{what: "Have kube-apiserver read the bundle", component: fleet.APIServer}
 	var toPoint, pointed []fleet.Program
@@ -161,7 +179,7 @@ func (f *refresh) planAPIServersRefresh(ctx context.Context) error {
 		}
 		switch {
 		case needed == restart:
-			change.jobs = append(change.jobs, job{p.Pod.Spec.NodeName, task.Task{Kind: task.Restart, Component: string(fleet.APIServer)}})
+			change.jobs = append(change.jobs, restartOf(p))
 		case needed == pointing && !editable(p):
 			f.plan.leave("%s, %s; point its --%s at the bundle (docs/rotation.md)", p, notEditable, fleet.CAFlag)
 		case needed == pointing:

@@ -8,5 +8,8 @@ const AdminTimeout = 10 * time.Minute
 // MaxProbes is how many kubelets one ProbeKubelets call takes. Their names and addresses fit in one message.
 const MaxProbes = 100
 
+// MaxReason is how many bytes an admin may give as the reason for a change.
+const MaxReason = 500
+
 // MaxAuditTerms is how many nodes, events or heads one call about the audit log may name.
 const MaxAuditTerms = 32

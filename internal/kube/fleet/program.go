@@ -184,24 +184,28 @@ func Stuck(pod *corev1.Pod) string {
 	return ""
 }
 
-// Started returns when the container last started, or zero if it is not running.
-func (p Program) Started() time.Time {
+// running returns the container's status, if it is running.
+func (p Program) running() (corev1.ContainerStatus, bool) {
 	for _, status := range p.Pod.Status.ContainerStatuses {
 		if status.Name == p.container.Name && status.State.Running != nil {
-			return status.State.Running.StartedAt.Time
+			return status, true
 		}
+	}
+	return corev1.ContainerStatus{}, false
+}
+
+// Started returns when the container last started, or zero if it is not running.
+func (p Program) Started() time.Time {
+	if status, ok := p.running(); ok {
+		return status.State.Running.StartedAt.Time
 	}
 	return time.Time{}
 }
 
 // ContainerID changes at each restart. It is empty if the container is not running.
 func (p Program) ContainerID() string {
-	for _, status := range p.Pod.Status.ContainerStatuses {
-		if status.Name == p.container.Name && status.State.Running != nil {
-			return status.ContainerID
-		}
-	}
-	return ""
+	status, _ := p.running()
+	return status.ContainerID
 }
 
 // An Origin is where a file in a container comes from. All of it is empty if that is unknown.

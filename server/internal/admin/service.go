@@ -16,6 +16,7 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/policy"
 	"github.com/kubeletca/kubelet-ca/internal/provider/sources"
 	"github.com/kubeletca/kubelet-ca/internal/refusal"
+	"github.com/kubeletca/kubelet-ca/internal/rpc"
 	"github.com/kubeletca/kubelet-ca/internal/text"
 	pb "github.com/kubeletca/kubelet-ca/proto/kubeletca/v1"
 	"github.com/kubeletca/kubelet-ca/server/internal/cluster"
@@ -27,8 +28,6 @@ import (
 
 // maxAttached bounds the blockers in an error's details, which travel in HTTP/2 trailers.
 const maxAttached = 200
-
-const maxReason = 500
 
 // Service implements AdminService.
 type Service struct {
@@ -125,8 +124,8 @@ func (s *Service) checkStoreIsNewest(ctx context.Context, base *keyset.Snapshot)
 
 // finish applies the options to a plan, then audits it, then commits it.
 func (s *Service) finish(ctx context.Context, entry audit.Change, options *pb.ChangeOptions, plan *pb.Plan, revision uint64, commit func() error) (*pb.Plan, error) {
-	if len(options.GetReason()) > maxReason {
-		return nil, refusal.New(refusal.BadRequest, "the reason is over %d bytes", maxReason)
+	if len(options.GetReason()) > rpc.MaxReason {
+		return nil, refusal.New(refusal.BadRequest, "the reason is over %d bytes", rpc.MaxReason)
 	}
 	if err := s.gateOnClock(entry.Action); err != nil {
 		return nil, err

@@ -34,11 +34,7 @@ func (r *release) binary(p program, target platform) string { return r.artifact(
 
 func (r *release) buildBinaries(ctx context.Context) error {
 	for _, target := range r.platforms {
-		programs := []program{admin}
-		if target.os == "linux" {
-			programs = []program{agent, admin, server}
-		}
-		for _, p := range programs {
+		for _, p := range target.programs() {
 			if err := r.compile(ctx, p, target, r.binary(p, target)); err != nil {
 				return err
 			}

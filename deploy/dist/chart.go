@@ -26,17 +26,24 @@ func edited(name string, data []byte, edits ...edit) ([]byte, error) {
 	return data, nil
 }
 
-// buildChart packs the Helm chart at the release's version, so that it runs the release's image.
+// buildChart packs the Helm chart at the release's version, so that it runs the release's images and no others.
 func (r *release) buildChart(context.Context) error {
 	entries, err := readTree(os.DirFS(filepath.Join(r.root, "deploy/helm/kubelet-ca")))
 	if err != nil {
 		return err
 	}
+	edits := map[string][]edit{
+		"Chart.yaml": {
+			{`^version: .*`, fmt.Sprintf("version: %q", r.version.chart)},
+			{`^appVersion: .*`, fmt.Sprintf("appVersion: %q", r.version.tag)},
+		},
+		"values.yaml": {{`^  repository: ""`, fmt.Sprintf("  repository: %q", r.repository(server))}},
+	}
+	for p, built := range r.images {
+		key := "kubelet-ca.internal/" + string(p) + "-digest"
+		edits["Chart.yaml"] = append(edits["Chart.yaml"], edit{regexp.QuoteMeta(key) + `: ""`, fmt.Sprintf("%s: %q", key, built.digest)})
+	}
 	for i, e := range entries {
-		edits := map[string][]edit{
-			"Chart.yaml":  {{`^version: .*`, fmt.Sprintf("version: %q", r.version.chart)}, {`^appVersion: .*`, fmt.Sprintf("appVersion: %q", r.version.tag)}},
-			"values.yaml": {{`^  repository: ""`, fmt.Sprintf("  repository: %q", r.registry+"/"+string(server))}},
-		}
 		if entries[i].data, err = edited(e.path, e.data, edits[e.path]...); err != nil {
 			return err
 		}
@@ -48,7 +55,7 @@ func (r *release) buildChart(context.Context) error {
 	})
 }
 
-// buildManifests copies the plain manifests, with the release's image and version in them.
+// buildManifests copies the plain manifests, with the release's images and version in them.
 func (r *release) buildManifests(context.Context) error {
 	// As the chart shortens it.
 	label := strings.Trim(r.version.tag[:min(len(r.version.tag), 63)], "-._")
@@ -58,8 +65,8 @@ func (r *release) buildManifests(context.Context) error {
 			return err
 		}
 		data, err = edited(source, data,
-			edit{regexp.QuoteMeta(exampleRegistry+"/"+string(server)) + `:\S+`, r.imageName(server)},
-			edit{regexp.QuoteMeta(exampleRegistry+"/"+string(agent)) + `:\S+`, r.imageName(agent)},
+			edit{regexp.QuoteMeta(exampleRegistry+"/"+string(server)) + `:\S+`, r.pinnedName(server)},
+			edit{regexp.QuoteMeta(exampleRegistry+"/"+string(agent)) + `:\S+`, r.pinnedName(agent)},
 			edit{`app\.kubernetes\.io/version: .*`, fmt.Sprintf("app.kubernetes.io/version: %q", label)})
 		if err != nil {
 			return err

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"compress/gzip"
 	"context"
 	"fmt"
 	"io"
@@ -31,8 +32,23 @@ func parseRegistry(given string) (string, error) {
 	return "", fmt.Errorf("the registry %q is not a lower-case HOST[:PORT][/PATH], such as %s/team", given, exampleRegistry)
 }
 
-func (r *release) imageName(p program) string {
-	return r.registry + "/" + string(p) + ":" + r.version.tag
+// repository adds only one segment to the path, since some registries allow no more than an owner and a name.
+func (r *release) repository(p program) string { return r.registry + "/" + string(p) }
+
+func (r *release) imageName(p program) string { return r.repository(p) + ":" + r.version.tag }
+
+// pinnedName has the image's digest too, unless this release has no images.
+func (r *release) pinnedName(p program) string {
+	if built, ok := r.images[p]; ok {
+		return r.imageName(p) + "@" + built.digest.String()
+	}
+	return r.imageName(p)
+}
+
+// A builtImage is an index of every platform.
+type builtImage struct {
+	index  v1.ImageIndex
+	digest v1.Hash
 }
 
 // An image holds static programs and no shell.
@@ -45,7 +61,7 @@ func (r *release) buildImages(context.Context) error {
 	if len(r.linux()) == 0 {
 		return nil
 	}
-	r.images = map[program]v1.ImageIndex{}
+	r.images = map[program]builtImage{}
 	// With the admin CLI beside the server, kubectl exec reaches the admin socket.
 	for _, im := range []image{{entrypoint: server, others: []program{admin}}, {entrypoint: agent}} {
 		if err := r.writeImage(im); err != nil {
@@ -55,7 +71,7 @@ func (r *release) buildImages(context.Context) error {
 	return nil
 }
 
-// writeImage archives an OCI layout whose one tag is an index of every platform.
+// writeImage archives an OCI layout of the image, under its tag and under its digest.
 func (r *release) writeImage(im image) error {
 	var index v1.ImageIndex = empty.Index
 	for _, target := range r.linux() {
@@ -67,18 +83,25 @@ func (r *release) writeImage(im image) error {
 			Add: img, Descriptor: v1.Descriptor{Platform: &v1.Platform{OS: target.os, Architecture: target.arch}},
 		})
 	}
-	r.images[im.entrypoint] = index
+	digest, err := index.Digest()
+	if err != nil {
+		return err
+	}
+	r.images[im.entrypoint] = builtImage{index, digest}
 	dir := filepath.Join(r.scratch, string(im.entrypoint)+".oci")
 	written, err := layout.Write(dir, empty.Index)
 	if err != nil {
 		return err
 	}
-	// containerd takes an imported image's name from an annotation of its own.
-	tag := layout.WithAnnotations(map[string]string{
-		"org.opencontainers.image.ref.name": r.version.tag, "io.containerd.image.name": r.imageName(im.entrypoint),
-	})
-	if err := written.AppendIndex(index, tag); err != nil {
-		return err
+	// containerd takes an imported image's name from an annotation of its own, and finds a pinned image only under a name with its digest.
+	const containerdName = "io.containerd.image.name"
+	for _, names := range []map[string]string{
+		{containerdName: r.imageName(im.entrypoint), "org.opencontainers.image.ref.name": r.version.tag},
+		{containerdName: r.repository(im.entrypoint) + "@" + digest.String()},
+	} {
+		if err := written.AppendIndex(index, layout.WithAnnotations(names)); err != nil {
+			return err
+		}
 	}
 	entries, err := readTree(os.DirFS(dir))
 	if err != nil {
@@ -136,5 +159,5 @@ func (r *release) layer(im image, target platform) (v1.Layer, error) {
 		return nil, err
 	}
 	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive.Bytes())), nil }
-	return tarball.LayerFromOpener(open, tarball.WithMediaType(types.OCILayer), tarball.WithCompressedCaching)
+	return tarball.LayerFromOpener(open, tarball.WithMediaType(types.OCILayer), tarball.WithCompressionLevel(gzip.DefaultCompression), tarball.WithCompressedCaching)
 }

@@ -1,5 +1,5 @@
 // Command dist builds a release of kubelet-ca: binaries, packages, images, the chart, the
-// manifests and their checksums. One source tree, version and Go release always give the same bytes.
+// manifests, an SBOM and their checksums. One source tree, version and Go release always give the same bytes.
 //
 // It is a module of its own, so that packaging adds nothing to the product's dependencies.
 package main

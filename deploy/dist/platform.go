@@ -14,6 +14,13 @@ func (p platform) String() string { return p.os + "/" + p.arch }
 // suffix ends the name of an artifact for p.
 func (p platform) suffix() string { return "_" + p.os + "_" + p.arch }
 
+func (p platform) programs() []program {
+	if p.os == "linux" {
+		return []program{agent, admin, server}
+	}
+	return []program{admin}
+}
+
 // parsePlatforms returns a fixed order, since the order shows in an image's digest.
 func parsePlatforms(list string) ([]platform, error) {
 	supported := []platform{{"linux", "amd64"}, {"linux", "arm64"}, {"darwin", "amd64"}, {"darwin", "arm64"}}

@@ -16,7 +16,7 @@ import (
 const sumsFile = "SHA256SUMS"
 
 // ourLine matches a line of sumsFile that an earlier run could have written.
-var ourLine = regexp.MustCompile(`(?m)^([0-9a-f]{64})  (kubelet-ca(?:-agent|-server|-chart|-manifest)?_[\w.-]+)$`)
+var ourLine = regexp.MustCompile(`(?m)^([0-9a-f]{64})  (kubelet-ca(?:-agent|-server|-chart|-manifest|-digests|-sbom)?_[\w.-]+)$`)
 
 // publish moves the staged artifacts into out, in place of the last run's, and lists them.
 func publish(staged, out string, list io.Writer) error {

@@ -16,7 +16,46 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
-// push sends the chart last, so that no chart ever names an image that is not there. It logs in as Docker or Podman would.
+// An upload is one thing that goes to the registry.
+type upload struct {
+	repository, tag string
+	manifest        remote.Taggable
+	// blobs are those that the manifest cannot give itself.
+	blobs []v1.Layer
+}
+
+// uploads has the chart last, so that no chart ever names an image that is not there.
+func (r *release) uploads() ([]upload, error) {
+	chart, blobs, err := r.chartArtifact()
+	return []upload{
+		{repository: r.repository(server), tag: r.version.tag, manifest: r.images[server].index},
+		{repository: r.repository(agent), tag: r.version.tag, manifest: r.images[agent].index},
+		// Helm writes a version's + as _, since a tag cannot have one.
+		{repository: r.repository("kubelet-ca"), tag: strings.ReplaceAll(r.version.chart, "+", "_"), manifest: chart, blobs: blobs},
+	}, err
+}
+
+// listDigests names the uploads as sha256sum would, which is how the workflow attests them.
+func (r *release) listDigests(context.Context) error {
+	if len(r.images) == 0 {
+		return nil
+	}
+	uploads, err := r.uploads()
+	if err != nil {
+		return err
+	}
+	var list []byte
+	for _, u := range uploads {
+		digest, err := partial.Digest(u.manifest)
+		if err != nil {
+			return err
+		}
+		list = fmt.Appendf(list, "%s  %s\n", digest.Hex, u.repository)
+	}
+	return os.WriteFile(r.artifact("kubelet-ca-digests", ".txt"), list, 0o644) //nolint:gosec // A release is public.
+}
+
+// push logs in as Docker or Podman would.
 func (r *release) push(ctx context.Context) error {
 	if !r.pushing {
 		return nil
@@ -25,34 +64,37 @@ func (r *release) push(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	chart, blobs, err := r.chartArtifact()
+	uploads, err := r.uploads()
 	if err != nil {
 		return err
 	}
-	send := func(reference string, manifest remote.Taggable, blobs ...v1.Layer) error {
-		tag, err := name.NewTag(reference)
-		for _, blob := range blobs {
-			if err == nil {
-				err = pusher.Upload(ctx, tag.Context(), blob)
-			}
+	for _, u := range uploads {
+		if err := u.send(ctx, pusher); err != nil {
+			return fmt.Errorf("pushing %s: %w", u.repository, err)
 		}
-		if err == nil {
-			err = pusher.Push(ctx, tag, manifest)
-		}
-		if err != nil {
-			return fmt.Errorf("pushing %s: %w", reference, err)
-		}
-		digest, err := partial.Digest(manifest)
-		fmt.Printf("Pushed %s@%s\n", reference, digest)
+	}
+	return nil
+}
+
+func (u upload) send(ctx context.Context, pusher *remote.Pusher) error {
+	tag, err := name.NewTag(u.repository + ":" + u.tag)
+	if err != nil {
 		return err
 	}
-	for _, p := range []program{server, agent} {
-		if err := send(r.imageName(p), r.images[p]); err != nil {
+	digest, err := partial.Digest(u.manifest)
+	if err != nil {
+		return err
+	}
+	for _, blob := range u.blobs {
+		if err := pusher.Upload(ctx, tag.Context(), blob); err != nil {
 			return err
 		}
 	}
-	// Helm writes a version's + as _, since a tag cannot have one.
-	return send(r.registry+"/charts/kubelet-ca:"+strings.ReplaceAll(r.version.chart, "+", "_"), chart, blobs...)
+	if err := pusher.Push(ctx, tag, u.manifest); err != nil {
+		return err
+	}
+	fmt.Printf("Pushed %s@%s\n", tag, digest)
+	return nil
 }
 
 type rawManifest []byte

@@ -8,8 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"time"
-
-	v1 "github.com/google/go-containerregistry/pkg/v1"
 )
 
 const (
@@ -31,7 +29,7 @@ type release struct {
 
 	// staged holds the artifacts until all are made, and scratch holds all else.
 	staged, scratch string
-	images          map[program]v1.ImageIndex
+	images          map[program]builtImage
 }
 
 // write changes nothing in out unless every artifact can be made.
@@ -51,7 +49,9 @@ func (r *release) write(ctx context.Context, out string) (err error) {
 	if err := os.Mkdir(r.staged, 0o700); err != nil {
 		return err
 	}
-	for _, step := range []func(context.Context) error{r.buildBinaries, r.buildPackages, r.buildImages, r.buildChart, r.buildManifests, r.push} {
+	for _, step := range []func(context.Context) error{
+		r.buildBinaries, r.buildSBOM, r.buildPackages, r.buildImages, r.buildChart, r.buildManifests, r.listDigests, r.push,
+	} {
 		if err := errors.Join(step(ctx), ctx.Err()); err != nil {
 			return err
 		}

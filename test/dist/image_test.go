@@ -50,9 +50,15 @@ type imageConfig struct {
 	}
 }
 
+// maxImageSize is in bytes, compressed, for one platform.
+const maxImageSize = 30_000_000
+
 func checkImages(t *testing.T, r release) {
 	for entrypoint, held := range map[string][]string{server: {server, admin}, agent: {agent}} {
-		config, files := readImage(t, r.image(entrypoint))
+		if size := len(read(t, r.image(entrypoint))); size > maxImageSize {
+			t.Errorf("the image of %s has %d bytes, which is over %d", entrypoint, size, maxImageSize)
+		}
+		config, files := readImage(t, r.image(entrypoint), runtime.GOARCH)
 		if want := []string{"/usr/bin/" + entrypoint}; !slices.Equal(config.Config.Entrypoint, want) {
 			t.Errorf("the entrypoint is %q, want %q", config.Config.Entrypoint, want)
 		}
@@ -75,8 +81,8 @@ func checkImages(t *testing.T, r release) {
 	}
 }
 
-// readImage follows the archive's tag to the host's image, and checks every digest on the way.
-func readImage(t *testing.T, path string) (imageConfig, fstest.MapFS) {
+// readImage follows the archive's tag to one architecture's image, and checks every digest on the way.
+func readImage(t *testing.T, path, arch string) (imageConfig, fstest.MapFS) {
 	t.Helper()
 	layout := untar(t, read(t, path))
 	blob := func(d descriptor, mediaType string) []byte {
@@ -90,7 +96,9 @@ func readImage(t *testing.T, path string) (imageConfig, fstest.MapFS) {
 	if version := decode[struct{ ImageLayoutVersion string }](t, fileOf(t, layout, "oci-layout")); version.ImageLayoutVersion != "1.0.0" {
 		t.Errorf("oci-layout has %+v", version)
 	}
-	tagged := sole(t, decode[index](t, fileOf(t, layout, "index.json")).Manifests)
+	named := decode[index](t, fileOf(t, layout, "index.json")).Manifests
+	tagged := named[0]
+	pinned := sole(t, named[1:])
 	if got := tagged.Annotations["org.opencontainers.image.ref.name"]; got != tag {
 		t.Errorf("the tag is %q, want %q", got, tag)
 	}
@@ -98,11 +106,16 @@ func readImage(t *testing.T, path string) (imageConfig, fstest.MapFS) {
 	if got, want := tagged.Annotations["io.containerd.image.name"], registry+"/"+program+":"+tag; got != want {
 		t.Errorf("containerd would call the image %q, want %q", got, want)
 	}
-	forHost := sole(t, decode[index](t, blob(tagged, "index.v1+json")).Manifests)
-	image := decode[manifest](t, blob(forHost, "manifest.v1+json"))
+	if got, want := pinned.Annotations["io.containerd.image.name"], registry+"/"+program+"@"+tagged.Digest; got != want || pinned.Digest != tagged.Digest {
+		t.Errorf("containerd would also call %s %q, want %q", pinned.Digest, got, want)
+	}
+	wanted := platform{"linux", arch}
+	platforms := decode[index](t, blob(tagged, "index.v1+json")).Manifests
+	platforms = slices.DeleteFunc(platforms, func(d descriptor) bool { return d.Platform != wanted })
+	image := decode[manifest](t, blob(sole(t, platforms), "manifest.v1+json"))
 	config := decode[imageConfig](t, blob(image.Config, "config.v1+json"))
-	if host := (platform{"linux", runtime.GOARCH}); forHost.Platform != host || config.platform != host {
-		t.Errorf("the index says %v and the config %v, want %v", forHost.Platform, config.platform, host)
+	if config.platform != wanted {
+		t.Errorf("the config says %v, want %v", config.platform, wanted)
 	}
 	unzipped, err := gzip.NewReader(bytes.NewReader(blob(sole(t, image.Layers), "layer.v1.tar+gzip")))
 	if err != nil {

@@ -1,7 +1,7 @@
 //go:build e2e
 
 // Package dist_test uses a release as an operator would, outside the checkout.
-// It builds for the host's platform alone, since each other takes minutes.
+// Each platform takes minutes to build, so only TestEveryPlatform builds any but the host's.
 package dist_test
 
 import (
@@ -44,6 +44,8 @@ func (r release) image(program string) string { return r.path(program + "_" + ta
 
 func (r release) chart() string { return r.path("kubelet-ca-chart_" + tag + ".tgz") }
 
+func (r release) sbom() string { return r.path("kubelet-ca-sbom_" + tag + ".cdx.json") }
+
 func (r release) manifest(kind string) string {
 	return r.path("kubelet-ca-manifest_" + tag + "_" + kind + ".yaml")
 }
@@ -69,7 +71,7 @@ func TestRelease(t *testing.T) {
 		}
 	})
 	for name, check := range map[string]func(*testing.T, release){
-		"checksums": checkSums, "binaries": checkBinaries, "images": checkImages, "debs": checkDebs, "chart": checkChart,
+		"checksums": checkSums, "binaries": checkBinaries, "images": checkImages, "debs": checkDebs, "chart": checkChart, "sbom": checkSBOM,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -104,7 +106,10 @@ func copyTree(t *testing.T, root string) string {
 }
 
 func checkSums(t *testing.T, r release) {
-	want := []string{r.binary(server), r.image(server), r.image(agent), r.chart(), r.manifest("server"), r.manifest("with-metrics-server")}
+	want := []string{
+		r.binary(server), r.image(server), r.image(agent), r.chart(), r.manifest("server"), r.manifest("with-metrics-server"),
+		r.sbom(), r.path("kubelet-ca-digests_" + tag + ".txt"),
+	}
 	for _, program := range []string{admin, agent} {
 		want = append(want, r.binary(program), r.binary(program)+".deb", r.binary(program)+".rpm")
 	}

@@ -99,7 +99,7 @@ func TestMessagesNamePagesAndHeadingsThatExist(t *testing.T) {
 // The suites that run these blocks are slow, so a block that has moved should show here first.
 func TestTheSuitesFindTheirBlocks(t *testing.T) {
 	// A page is a literal or a constant. A name that a + follows is only the start of the block's.
-	request := regexp.MustCompile(`(?:"([a-z-]+\.md)"|(\w+)), "([a-z0-9-]+)"(\+?)`)
+	request := regexp.MustCompile(`(?:"([a-z-]+\.md|\.\./README\.md)"|(\w+)), "([a-z0-9-]+)"(\+?)`)
 	constant := regexp.MustCompile(`(\w+) += "([a-z-]+\.md)"`)
 	pages := readPages(t)
 	sources := read(t, []string{"test"}, ".go")
@@ -120,7 +120,7 @@ func TestTheSuitesFindTheirBlocks(t *testing.T) {
 			if match[4] == "" {
 				mark += " -->"
 			}
-			if !strings.Contains(pages["docs/"+page], mark) {
+			if !strings.Contains(pages[path.Join("docs", page)], mark) {
 				t.Errorf("%s: %s has no block marked %q", name, page, match[3])
 			}
 			checked++

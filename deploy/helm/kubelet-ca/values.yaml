@@ -22,6 +22,7 @@ managementKubeconfigSecret: ""
 # join.caCert and join.caKey are paths on the control-plane hosts, and default to those in hostPaths.
 join: {}
 
+# A built chart pins both images to the digests of its own release, unless you set tag, digest or agentImage.
 image:
   # Required. `make push` and `make dist` fill it in with your registry.
   repository: ""

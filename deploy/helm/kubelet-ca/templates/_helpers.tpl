@@ -13,8 +13,17 @@ app.kubernetes.io/name: kubelet-ca
 app.kubernetes.io/version: {{ $.Chart.AppVersion | trunc 63 | trimAll "-._" | quote }}
 {{- end }}
 
+{{/* The release's digest for a program's image, unless the values choose the images themselves. */}}
+{{- define "kubelet-ca.pin" -}}
+{{- $ := index . 0 -}}
+{{- if not (or $.Values.image.tag $.Values.image.digest $.Values.agentImage) -}}
+{{ with index $.Chart.Annotations (printf "kubelet-ca.internal/%s-digest" (index . 1)) }}@{{ . }}{{ end }}
+{{- end -}}
+{{- end }}
+
 {{- define "kubelet-ca.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
+{{- include "kubelet-ca.pin" (list . "kubelet-ca-server") }}
 {{- end }}
 
 {{/* A server's image with a name of its own says nothing of the agent's. */}}
@@ -26,6 +35,7 @@ app.kubernetes.io/version: {{ $.Chart.AppVersion | trunc 63 | trimAll "-._" | qu
 {{ .Values.agentImage }}
 {{- else if hasSuffix "kubelet-ca-server" .Values.image.repository -}}
 {{ trimSuffix "server" .Values.image.repository }}agent:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- include "kubelet-ca.pin" (list . "kubelet-ca-agent") }}
 {{- end -}}
 {{- end }}
 

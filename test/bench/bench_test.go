@@ -117,7 +117,8 @@ func TestBench(t *testing.T) {
 			{"storm", results.storms}, {"third", results.smallStorm}, {"lone", results.loneNode}, {"cpu", results.cpuAgainstCfssl}, {"check-in", results.checkIns},
 			{"growth", results.growth}, {"audit", results.auditLog}, {"inputs", results.inputs},
 			{"joins", results.joins}, {"replicas", results.replicas}, {"csrs", results.csrs}, {"keyless", results.keyless}, {"cluster", results.onACluster},
-			{"release", results.againstTheRelease}, {"backlog", results.backlog}, {"large", results.largeCluster}, {"ranges", results.ranges},
+			{"headline", results.headline}, {"no-aws", results.stormWithoutAWS},
+			{"backlog", results.backlog}, {"large", results.largeCluster}, {"ranges", results.ranges},
 		} {
 			if only := os.Getenv("BENCH_ONLY"); only == "" || slices.Contains(strings.Split(only, ","), part.name) {
 				part.run()

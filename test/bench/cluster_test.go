@@ -3,12 +3,10 @@
 package bench
 
 import (
-	"cmp"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
-	"runtime"
 	"strings"
 	"time"
 
@@ -20,7 +18,6 @@ import (
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
 	"github.com/kubeletca/kubelet-ca/internal/sim/testpki"
 	"github.com/kubeletca/kubelet-ca/test/lab"
-	"github.com/kubeletca/kubelet-ca/test/released"
 )
 
 // onACluster sizes one replica, first for a small cluster and then for the one that the chart's defaults are for.
@@ -32,8 +29,7 @@ func (t *table) onACluster() {
 		nodes := fleet.Launch(n)
 		t.stormOnCluster(nodes)
 		t.register(nodes)
-		took, peak := t.stormOnCluster(fleet.Launch(n))
-		t.Step("with the API server beside it and an RSA CA, a storm of %d took %s", n, seconds(took))
+		peak := t.stormOnCluster(fleet.Launch(n)).peakMB
 		closeKubelets := t.serveKubelets(nodes)
 		if n == stormSize {
 			t.add("Server memory, storm, 5,000 Nodes", fmt.Sprintf("%.0f MB", peak), "-", times(peak/200), "<= 200 MB", peak <= 200)
@@ -42,18 +38,6 @@ func (t *table) onACluster() {
 		t.size(nodes, peak)
 		closeKubelets()
 	}
-}
-
-// stormOnCluster starts a server for one storm, and returns the storm's time and the server's peak memory.
-func (t *table) stormOnCluster(nodes []*lab.Applicant) (took time.Duration, peakMB float64) {
-	c, fleet := t.cluster()
-	imposeQuotas(c.AWS)
-	server := c.StartServer(0)
-	took = fleet.Storm(nodes, server.Address)
-	peakMB = t.PeakMB(server.Process)
-	server.Stop()
-	fleet.Check(nodes, c.Audit())
-	return took, peakMB
 }
 
 // register makes instances Nodes, and has a leader record them, as it would have done when they joined.
@@ -69,29 +53,6 @@ func (t *table) register(nodes []*lab.Applicant) {
 		return errors.Join(err, expect.True(len(listing.Entries) >= len(nodes), "that many records"))
 	})
 	server.Stop()
-}
-
-// againstTheRelease makes the storm beside a real API server, with this tree's server and the latest release's in turn.
-func (t *table) againstTheRelease() {
-	c, fleet := t.cluster()
-	old := released.Tree(t.T) + "/dist/kubelet-ca-server_0.1.0_linux_" + runtime.GOARCH
-	for _, existing := range []int{0, stormSize} {
-		t.refill(nil)
-		c.InstallChart("")
-		t.register(fleet.Launch(existing))
-		took := map[string][]time.Duration{}
-		for range min(runs(), 3) {
-			for _, program := range []string{old, ""} {
-				c.ServerProgram = program
-				spent, peak := t.stormOnCluster(fleet.Launch(stormSize))
-				t.Step("%s: %s, %.0f MB", cmp.Or(program, "this tree"), seconds(spent), peak)
-				took[program] = append(took[program], spent)
-			}
-		}
-		ours, theirs := median(took[""]), median(took[old])
-		ratio := ours.Seconds() / theirs.Seconds()
-		t.add(fmt.Sprintf("That storm beside an API server with %d Nodes", existing), seconds(ours), seconds(theirs)+", the latest release", times(ratio), "<= 1x", ratio <= 1)
-	}
 }
 
 func each(t *table, nodes []*lab.Applicant, work func(*lab.Applicant) error) {

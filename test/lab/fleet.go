@@ -30,6 +30,8 @@ type Fleet struct {
 	*Host
 	AWS *sandbox.AWS
 	CA  *x509.Certificate
+	// BeforeStorm, if set, is called just before a storm's clock starts.
+	BeforeStorm func()
 
 	launched atomic.Int32
 	holding  sync.Mutex
@@ -155,6 +157,9 @@ func (f *Fleet) Storm(nodes []*Applicant, servers ...string) time.Duration {
 		})
 	}
 	preparing.Wait()
+	if f.BeforeStorm != nil {
+		f.BeforeStorm()
+	}
 	started := time.Now()
 	for range nodes {
 		start <- struct{}{}
@@ -212,6 +217,9 @@ func (h *Host) CPU(p *Process) time.Duration {
 	const tick = 10 * time.Millisecond
 	return time.Duration(testpki.Must(strconv.Atoi(fields[11]))+testpki.Must(strconv.Atoi(fields[12]))) * tick
 }
+
+// ControlPlaneCPU returns the processor time that kube-apiserver and etcd have used.
+func (c *Cluster) ControlPlaneCPU() time.Duration { return c.CPU(c.APIServer) + c.CPU(c.etcd) }
 
 // PeakMB returns the most memory that a running process has had resident, in millions of bytes.
 func (h *Host) PeakMB(p *Process) float64 {

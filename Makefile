@@ -1,5 +1,5 @@
 # build, demo and test need only Go. The other targets fetch their tools into TOOLS_DIR.
-# compat, hosts and bench also build the latest release, which they take from git history.
+# compat, release-check and bench also build the latest release, which they take from git history.
 TOOLS_DIR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kubelet-ca
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 DIST ?= $(CURDIR)/dist
@@ -16,15 +16,16 @@ export GOFLAGS := -trimpath -buildvcs=false
 # The linter caches findings with their absolute paths, so two checkouts must not share a cache.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/.lint-cache
 
-.PHONY: build demo tools test lint generate compat e2e hosts bench fuzz mutants dist push record-release clean
+.PHONY: build demo tools test lint generate compat e2e hosts hosts-dist release-check bench fuzz mutants dist push record-release clean
 
 # gRPC's tracing uses templates, and with those the linker keeps every method of every type. That doubles the server.
 build:
 	go build -tags grpcnotrace -ldflags '-X $(MODULE)/internal/config/version.stamp=$(VERSION)' -o bin/ ./cmd/...
 
+# Unoptimised, the demo builds much sooner.
 demo:
 	@test -x bin/kubelet-ca-demo || echo 'The first build takes a few minutes.' >&2
-	@go build -o bin/ ./cmd/kubelet-ca-demo
+	@go build -tags grpcnotrace -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o bin/ ./cmd/kubelet-ca-demo
 	@bin/kubelet-ca-demo --dir bin/demo
 
 tools:
@@ -50,6 +51,7 @@ generate:
 lint:
 	@before=$$(cksum $(GENERATED)); $(MAKE) --no-print-directory generate && \
 		{ [ "$$before" = "$$(cksum $(GENERATED))" ] || { echo 'generated files were out of date; commit them' >&2; exit 1; }; }
+	actionlint
 	buf lint
 	buf format --diff --exit-code
 	go mod tidy -diff
@@ -57,9 +59,12 @@ lint:
 	golangci-lint run ./...
 	cd deploy/dist && golangci-lint run ./...
 
+# These tests are slow and seldom break, so only release-check runs them.
+SELDOM := '^Test(EveryPlatform|RPM|NewestKubernetes|OldestKubernetes|Upgrade|Rebuild|Join|OwnMetricsServer|ApproveOnly)$$'
+
 e2e: build
 	test/tools/install.sh e2e
-	go test -vet=off -tags e2e -count 1 -timeout 40m -p 2 -parallel 3 $(TESTFLAGS) ./test/e2e ./test/kubeadm ./test/dist
+	go test -vet=off -tags e2e -count 1 -timeout 40m -p 2 -parallel 3 -skip '^TestEveryPlatform$$' $(TESTFLAGS) ./test/e2e ./test/kubeadm ./test/dist
 	go test -vet=off -tags e2e -count 1 -timeout 40m -parallel 9 $(TESTFLAGS) ./test/faults
 	go test -vet=off -tags e2e -count 1 -run '^TestSecret|OpenSSL' $(TESTFLAGS) ./server/internal/keyset ./server
 	cd deploy/dist && go test ./...
@@ -69,10 +74,19 @@ compat: build
 	go test -vet=off -tags e2e -count 1 -timeout 10m $(TESTFLAGS) ./test/compat
 
 # The version is above the one that the releases are built as, so that the hosts can upgrade to it.
-hosts:
-	test/tools/install.sh hosts
+hosts-dist:
 	$(MAKE) --no-print-directory dist DIST=$(CURDIR)/bin/dist VERSION=v0.1.1 REGISTRY=registry.example.com PLATFORMS=linux/$$(go env GOARCH)
-	go test -vet=off -tags e2e -count 1 -timeout 60m -parallel 12 -v $(TESTFLAGS) ./test/hosts
+
+# One of these tests builds, and has another home folder.
+TEST_HOSTS := GOCACHE=$$(go env GOCACHE) GOMODCACHE=$$(go env GOMODCACHE) go test -vet=off -tags e2e -count 1 -timeout 90m -parallel 12 -v
+
+hosts: hosts-dist
+	test/tools/install.sh hosts
+	$(TEST_HOSTS) -skip $(SELDOM) $(TESTFLAGS) ./test/hosts
+
+release-check: hosts-dist
+	test/tools/install.sh release-check
+	$(TEST_HOSTS) -p 1 -run $(SELDOM) $(TESTFLAGS) ./test/hosts ./test/dist
 
 bench: build
 	test/tools/install.sh bench

@@ -171,6 +171,28 @@ func servedSerial(m *vpc.Machine) string {
 	return m.Until("{ openssl s_client -connect " + m.IP + ":10250 </dev/null 2>&- || true; } | openssl x509 -noout -serial")
 }
 
+func serialIn(m *vpc.Machine, file string) string {
+	return m.Sh("openssl x509 -noout -serial -in " + file)
+}
+
+func wantServed(m *vpc.Machine, file string) {
+	m.T.Helper()
+	if served := servedSerial(m); served != serialIn(m, file) {
+		m.T.Fatalf("the kubelet on %s serves %s, which is not in %s", m.Name, strings.TrimSpace(served), file)
+	}
+}
+
+// noteProcess returns a check that a program has not been restarted since.
+func noteProcess(m *vpc.Machine, program string) (wantSame func()) {
+	before := m.Until("pidof " + program)
+	return func() {
+		m.T.Helper()
+		if m.Until("pidof "+program) != before {
+			m.T.Errorf("%s was restarted on %s", program, m.Name)
+		}
+	}
+}
+
 // wantQuietBoot fails the test if any of the project's units has logged an error, or failed, since the host booted.
 func wantQuietBoot(m *vpc.Machine) {
 	m.T.Helper()

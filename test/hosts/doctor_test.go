@@ -35,7 +35,7 @@ type works struct{ top, logs bool }
 
 // TestDoctorAgrees breaks each hop in turn. doctor must agree with kubectl, name the cause, and give advice that cures it.
 func TestDoctorAgrees(t *testing.T) {
-	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
+	vpc.Run(t, vpc.Usual, func(v *vpc.VPC) {
 		c := newClusterOn(v, v.Rack("rack0", vpc.ControlPlane))
 		worker := c.add(c.Rack("rack1", vpc.Worker))
 		c.installForFaults(worker)

@@ -16,11 +16,11 @@ const (
 	findOwnFlag   = "grep 'max-requests-inflight=401 # by hand' /etc/kubernetes/manifests/kube-apiserver.yaml"
 )
 
-// fromLaptop runs a script as a user whom the first host's firewall lets reach only the API server and AWS. No Pod runs as that user.
+// fromLaptop runs a script as a user whom the first host's firewall lets reach only the API server, the registry and AWS. No Pod runs as that user.
 func (c *cluster) fromLaptop(script string) lab.Result {
 	c.first.Sh(`[ -d /tmp/laptop ] || {
 		install -d -o games /tmp/laptop && install -o games /etc/kubernetes/admin.conf /tmp/laptop/config && ln -s /share/dist /tmp/laptop/dist
-		iptables --append OUTPUT --match owner --uid-owner games --protocol tcp --match multiport ! --dports 6443,8080,8081 --jump DROP; }`)
+		iptables --append OUTPUT --match owner --uid-owner games --protocol tcp --match multiport ! --dports 5000,6443,8080,8081 --jump DROP; }`)
 	return c.first.Try("cd /tmp/laptop && exec setpriv --reuid games env HOME=/tmp/laptop KUBECONFIG=/tmp/laptop/config bash -euo pipefail <<'SCRIPT'\n" + script + "\nSCRIPT")
 }
 
@@ -58,33 +58,17 @@ func (c *cluster) wantFiles(before string) {
 	}
 }
 
-func TestEnableOnAWS(t *testing.T) {
-	vpc.RunFirst(t, vpc.Newest, func(v *vpc.VPC) {
-		c := newCluster(v)
-		c.turnOnAndOff(c.launch(vpc.Worker), c.launch(vpc.Worker), false, vpc.ClusterName, "role/nodes", "role/control-plane")
-
-		// TestMachines does this with no AWS.
-		c.Step("with no fault, one run does it all")
-		c.first.Until("kubectl top node --no-headers | grep --count Mi", "3")
-		stopWatch := c.watchMetrics()
-		c.Must(c.fromLaptop(enable).Err())
-		c.awaitKubeletsVerified()
-		c.Step("%s", stopWatch())
-		c.first.Sh(findOwnFlag)
-	})
-}
-
-func TestEnableWithoutAWS(t *testing.T) {
-	vpc.RunFirst(t, vpc.Newest, func(v *vpc.VPC) {
+// TestEnable has no AWS. TestInstall runs enable on AWS.
+func TestEnable(t *testing.T) {
+	vpc.RunFirst(t, vpc.Usual, func(v *vpc.VPC) {
 		c := newClusterOn(v, v.Rack("rack0", vpc.ControlPlane))
-		c.turnOnAndOff(c.add(c.Rack("rack1", vpc.Worker)), c.add(c.Rack("rack2", vpc.Worker)), true, "kubernetes", `cidrs: ["192.0.2.0/24"]`)
+		c.turnOnAndOff(c.add(c.Rack("rack1", vpc.Worker)), c.add(c.Rack("rack2", vpc.Worker)))
 		c.wantNoAWSCalls()
 	})
 }
 
 // turnOnAndOff runs enable and disable under a metrics-server that is running, with faults on the way.
-// killTask picks one of those. The values must have the cluster's name, and what is proposed.
-func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, killTask bool, name string, proposed ...string) {
+func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine) {
 	c.first.PatientWithNodes = true
 	c.init()
 	c.first.Sh(`sed -i 's|^\( *- \)kube-apiserver$|&\n\1--max-requests-inflight=401 # by hand|' /etc/kubernetes/manifests/kube-apiserver.yaml`)
@@ -97,7 +81,7 @@ func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, killTask bool, name
 	c.first.Until("kubectl top node --no-headers | grep --count Mi", "3")
 	const workloads = kubectl + `get pods --selector app=shell --output 'jsonpath={.items[*].status.containerStatuses[*].containerID}'`
 	original, containers := c.files(), c.first.Until(workloads)
-	c.installFromValues(append(proposed, `clusterName: "`+name+`"`)...)
+	c.installFromValues(`cidrs: ["192.0.2.0/24"]`, `clusterName: "kubernetes"`)
 
 	c.Step("nothing changes without consent")
 	c.Must(c.fromLaptop("kubelet-ca enable --dry-run").Succeeds("Give certificates to 3 kubelets", kubeletConfig,
@@ -117,7 +101,7 @@ func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, killTask bool, name
 
 	c.Step("a node that would be refused is left alone, and so are the verifiers")
 	stopWatch := c.watchMetrics()
-	c.Must(c.fromLaptop("kubelet-ca nodes deny " + refused.Name).Succeeds("Cluster: " + name))
+	c.Must(c.fromLaptop("kubelet-ca nodes deny " + refused.Name).Succeeds("Cluster: kubernetes"))
 	// A denied node does not keep the other signer on, and a later step is to turn that off.
 	const keepingSigner = " --controller-manager=false"
 	c.killAfter(enable+keepingSigner, worker.Name+": changed")
@@ -131,7 +115,9 @@ func (c *cluster) turnOnAndOff(worker, refused *vpc.Machine, killTask bool, name
 	c.killAfter(enable, stepLine+"Roll the Deployment")
 	c.Must(c.fromLaptop("kubelet-ca enable --dry-run --api-server-ca /absent.crt").Fails("mounts no folder of its host that has /absent.crt"))
 	c.Must(c.fromLaptop(enable+" --controller-manager=false --api-server-ca "+vanishing).Fails("was not changed", vanishing))
-	c.failOnVanishingFile(killTask)
+	// The first looks for a line in kube-apiserver's log that the second also leaves there.
+	c.failOnVanishingFile(true)
+	c.failOnVanishingFile(false)
 
 	c.Step("killed at each step on the control plane, it finishes when run again")
 	for _, step := range []string{"Give kube-apiserver", "Stop kube-controller-manager"} {

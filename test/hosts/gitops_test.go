@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/kubeletca/kubelet-ca/internal/sim/expect"
-	"github.com/kubeletca/kubelet-ca/test/released"
 	"github.com/kubeletca/kubelet-ca/test/vpc"
 )
 
@@ -29,48 +28,59 @@ func newTwoRacks(v *vpc.VPC) *cluster {
 	return c
 }
 
-// TestOwnManifest has metrics-server's owner apply its manifest again and again, on a cluster that the latest release set up.
-func TestOwnManifest(t *testing.T) {
-	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
+// TestOwnMetricsServer has a metrics-server that is not the chart's: first from its manifest, and then from its own chart.
+func TestOwnMetricsServer(t *testing.T) {
+	vpc.RunFirst(t, vpc.Usual, func(v *vpc.VPC) {
 		c := newTwoRacks(v)
-		c.writeMetricsManifest(quickResolution)
-		c.first.Sh(applyMetrics)
-		c.mendWhatTheReleaseLeft()
+		c.underOwnManifest()
 
-		c.asOwner(applyMetrics)
-		c.wantHop(metricsDeployment, false)
-		c.Must(c.first.Try(strict).Fails(insecureFlag))
-		c.first.Until("curl --silent http://127.0.0.1:8448/metrics", `kubelet_ca_verifier_verifies{verifier="metrics-server"} 0`)
-		// The first makes the server-side apply the manager of the flags, with which the second could conflict.
-		c.first.Sh(applyMetrics + " --server-side --field-manager gitops")
-		c.first.Sh(enable)
-		c.awaitKubeletsVerified()
-		c.asOwner(applyMetrics + " --server-side --field-manager gitops")
-		c.wantHop(metricsDeployment, false)
-
-		c.Step("the exported patch verifies both hops")
-		c.export("README.md", "kubelet-ca-values.yaml", "metrics-server")
-		follow(c.first, gitops, "chart")
-		c.asOwner(c.Manual(gitops, "kustomize"))
-		c.awaitWhole()
-		c.rotateToTheEnd()
-		c.Must(c.first.Try(disable + " --dry-run").Fails("whose own manifest verifies kubelets"))
-
-		c.Step("the way back")
-		c.asOwner(applyMetrics)
-		c.wantHop(metricsAPIService, false)
-		c.first.Sh(disable)
-		c.awaitVerdict("self-signed")
-		awaitWithout(c.first, "cat /etc/kubernetes/manifests/*; "+kubectl+"get configmap kubeadm-config --output 'jsonpath={.data}'", "kubelet-ca")
-		c.asOwner(applyMetrics)
+		c.Step("remove both")
+		c.first.Sh("kubectl delete --filename components.yaml && rm --recursive " + exportDir)
+		follow(c.first, guide, "uninstall-chart")
+		follow(c.first, guide, "uninstall-host")
+		follow(c.first, guide, "cli")
+		c.underOwnChart()
 	})
+}
+
+// underOwnManifest has metrics-server's owner apply its manifest again and again, on a cluster that the latest release set up.
+func (c *cluster) underOwnManifest() {
+	c.writeMetricsManifest(quickResolution)
+	c.first.Sh(applyMetrics)
+	c.mendWhatTheReleaseLeft()
+
+	c.asOwner(applyMetrics)
+	c.wantHop(metricsDeployment, false)
+	c.Must(c.first.Try(strict).Fails(insecureFlag))
+	c.first.Until("curl --silent http://127.0.0.1:8448/metrics", `kubelet_ca_verifier_verifies{verifier="metrics-server"} 0`)
+	// The first makes the server-side apply the manager of the flags, with which the second could conflict.
+	c.first.Sh(applyMetrics + " --server-side --field-manager gitops")
+	c.first.Sh(enable)
+	c.awaitKubeletsVerified()
+	c.asOwner(applyMetrics + " --server-side --field-manager gitops")
+	c.wantHop(metricsDeployment, false)
+
+	c.Step("the exported patch verifies both hops")
+	c.export("README.md", "kubelet-ca-values.yaml", "metrics-server")
+	follow(c.first, gitops, "chart")
+	c.asOwner(c.Manual(gitops, "kustomize"))
+	c.awaitWhole()
+	c.rotateToTheEnd()
+	c.Must(c.first.Try(disable + " --dry-run").Fails("whose own manifest verifies kubelets"))
+
+	c.Step("the way back")
+	c.asOwner(applyMetrics)
+	c.wantHop(metricsAPIService, false)
+	c.first.Sh(disable)
+	c.awaitVerdict("self-signed")
+	awaitWithout(c.first, "cat /etc/kubernetes/manifests/*; "+kubectl+"get configmap kubeadm-config --output 'jsonpath={.data}'", "kubelet-ca")
+	c.asOwner(applyMetrics)
 }
 
 // mendWhatTheReleaseLeft has today's enable take over from the release's, which left the metrics API about to break, and then broken.
 func (c *cluster) mendWhatTheReleaseLeft() {
 	c.Step("the release turns verification on")
-	c.Run("mkdir", c.Share+"/released")
-	c.Run("cp", "--recursive", released.Tree(c.T)+"/dist", c.Share+"/released")
+	shareRelease(c.VPC)
 	for _, node := range c.nodes {
 		node.Sh(strings.ReplaceAll(c.Manual(guide, "import"), "dist/", "released/dist/"))
 	}
@@ -100,49 +110,46 @@ func (c *cluster) mendWhatTheReleaseLeft() {
 	c.first.Sh("kubelet-ca values >values.yaml && ! grep addons values.yaml && helm upgrade kubelet-ca dist/kubelet-ca-chart_*.tgz --namespace kube-system --wait --values values.yaml")
 }
 
-// TestOwnChart turns verification on through the exported files alone, under metrics-server's own chart, and goes all the way back.
-func TestOwnChart(t *testing.T) {
-	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
-		c := newTwoRacks(v)
-		c.installMetricsChart()
-		c.first.Until(awaitRollout)
-		c.installFromValues()
-		const upgrade = "helm upgrade metrics-server " + metricsChart + " --namespace kube-system --reuse-values"
+// underOwnChart turns verification on through the exported files alone, under metrics-server's own chart, and goes all the way back.
+func (c *cluster) underOwnChart() {
+	c.installMetricsChart()
+	c.first.Until(awaitRollout)
+	c.installFromValues()
+	const upgrade = "helm upgrade metrics-server " + metricsChart + " --namespace kube-system --reuse-values"
 
-		c.Step("enable leaves Helm's Deployment, and the export changes nothing")
-		c.Must(c.first.Try("kubelet-ca enable --dry-run").Fails("belongs to Helm", "enable --export"))
-		scrapes := c.startPrometheus()
-		scrapes.awaitScrapes("x509")
-		c.export("README.md", "kubeadm-config-patch.yaml", "kubeadm.yaml", "kubelet-ca-values.yaml", "kubelet-config-patch.yaml", "metrics-server-values.yaml")
+	c.Step("enable leaves Helm's Deployment, and the export changes nothing")
+	c.Must(c.first.Try("kubelet-ca enable --dry-run").Fails("belongs to Helm", "enable --export"))
+	scrapes := c.startPrometheus()
+	scrapes.awaitScrapes("x509")
+	c.export("README.md", "kubeadm-config-patch.yaml", "kubeadm.yaml", "kubelet-ca-values.yaml", "kubelet-config-patch.yaml", "metrics-server-values.yaml")
 
-		c.Step("the exported files verify every hop")
-		follow(c.first, gitops, "chart")
-		c.applyToKubeadm()
-		c.asOwner("CHART=" + metricsChart + "\n" + c.Manual(gitops, "helm"))
-		c.awaitWhole()
-		scrapes.awaitScrapes("")
-		c.asOwner(upgrade)
-		c.Must(c.first.Try(uninstall).Fails("that kubelet-ca renews: rack0, rack1", "kubelet-ca disable", "--no-hooks"))
+	c.Step("the exported files verify every hop")
+	follow(c.first, gitops, "chart")
+	c.applyToKubeadm()
+	c.asOwner("CHART=" + metricsChart + "\n" + c.Manual(gitops, "helm"))
+	c.awaitWhole()
+	scrapes.awaitScrapes("")
+	c.asOwner(upgrade)
+	c.Must(c.first.Try(uninstall).Fails("that kubelet-ca renews: rack0, rack1", "kubelet-ca disable", "--no-hooks"))
 
-		c.rotateToTheEnd()
-		scrapes.copyBundle()
-		scrapes.awaitScrapes("")
-		c.asOwner(upgrade)
+	c.rotateToTheEnd()
+	scrapes.copyBundle()
+	scrapes.awaitScrapes("")
+	c.asOwner(upgrade)
 
-		c.Step("the way back")
-		c.asOwner("helm rollback metrics-server 1 --namespace kube-system")
-		c.wantHop(metricsAPIService, false)
-		c.Must(c.first.Try(disable).Fails("kubelet-ca did not set"))
-		c.editKubeadmConfig("apiServer: {extraArgs: null, extraVolumes: null}")
-		restartAPIServer(c.first, "migrate.md", "uninstall-api-server")
-		follow(c.first, "migrate.md", "uninstall-setting")
-		for _, node := range c.nodes {
-			node.Sh("kubeadm upgrade node phase kubelet-config && systemctl restart kubelet")
-		}
-		c.awaitVerdict("self-signed")
-		c.first.Sh(uninstall)
-		c.asOwner(upgrade)
-	})
+	c.Step("the way back")
+	c.asOwner("helm rollback metrics-server 1 --namespace kube-system")
+	c.wantHop(metricsAPIService, false)
+	c.Must(c.first.Try(disable).Fails("kubelet-ca did not set"))
+	c.editKubeadmConfig("apiServer: {extraArgs: null, extraVolumes: null}")
+	restartAPIServer(c.first, "migrate.md", "uninstall-api-server")
+	follow(c.first, "migrate.md", "uninstall-setting")
+	for _, node := range c.nodes {
+		node.Sh("kubeadm upgrade node phase kubelet-config && systemctl restart kubelet")
+	}
+	c.awaitVerdict("self-signed")
+	c.first.Sh(uninstall)
+	c.asOwner(upgrade)
 }
 
 // export follows the manual, which must write just these names and change nothing.

@@ -12,7 +12,7 @@ import (
 
 // TestInstall takes a running cluster of self-signed kubelets through the whole of its life with kubelet-ca.
 func TestInstall(t *testing.T) {
-	vpc.RunFirst(t, vpc.Newest, func(v *vpc.VPC) {
+	vpc.RunFirst(t, vpc.Usual, func(v *vpc.VPC) {
 		c := installOnRunningCluster(v)
 		c.joinWithPortClosed()
 		c.checkSecurityGroups()
@@ -29,15 +29,9 @@ func TestInstall(t *testing.T) {
 		c.awaitVerified()
 		c.uninstall()
 
-		c.Step("what was uninstalled can be installed again")
+		c.Step("what was uninstalled can be installed again, this time with values and enable")
 		follow(c.first, guide, "cli")
-		follow(c.first, "aws.md", "install")
-		for _, node := range c.nodes {
-			follow(node, "migrate.md", "no-agent")
-		}
-		follow(c.first, "migrate.md", "cluster")
-		follow(c.first, "migrate.md", "metrics-server")
-		c.awaitTop()
+		c.turnOn(`clusterName: "`+vpc.ClusterName+`"`, "role/nodes", "role/control-plane")
 	})
 }
 

@@ -13,7 +13,7 @@ import (
 
 // TestJoin adds hosts to a cluster that has no bootstrap token. All of them have the pin of the cluster CA alone.
 func TestJoin(t *testing.T) {
-	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
+	vpc.Run(t, vpc.Usual, func(v *vpc.VPC) {
 		c := newCluster(v)
 		c.init(c.kubeadmSnippet())
 		c.first.Sh(kubectl + "delete secrets --field-selector type=bootstrap.kubernetes.io/token")

@@ -18,13 +18,9 @@ const (
 )
 
 func TestApproveOnly(t *testing.T) {
-	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
-		c := newClusterOn(v, v.Rack("rack0", vpc.ControlPlane))
-		worker := c.add(c.Rack("rack1", vpc.Worker))
-		c.first.PatientWithNodes = true
-		c.init()
-		worker.Join()
-		follow(c.first, guide, "cli")
+	vpc.Run(t, vpc.Usual, func(v *vpc.VPC) {
+		c := newTwoRacks(v)
+		worker := c.nodes[1]
 		c.writeMetricsManifest(quickResolution)
 		c.first.Sh(applyMetrics)
 		c.first.Until("kubectl top node --no-headers | grep --count Mi", "2")
@@ -33,11 +29,13 @@ func TestApproveOnly(t *testing.T) {
 		c.Must(c.fromLaptop(c.Manual(keylessGuide, "install") + "\ncat values.yaml").Succeeds("source: none"))
 		c.awaitWorkload("deployment")
 		c.first.Until("kubectl --namespace kubelet-ca get pods --output 'jsonpath={.items[*].spec.nodeName}'", "rack0 rack0")
+		stopWatch := c.watchMetrics()
 		result := c.fromLaptop("echo y | " + c.Manual(keylessGuide, "enable"))
 		c.T.Log(result.Stderr + result.Stdout)
 		c.Must(result.Err())
 		c.awaitLogsAndExec()
 		c.awaitMetrics()
+		c.Step("%s", stopWatch())
 		c.wantHop(metricsDeployment, true)
 		c.first.Until(managerSigns, generalSigner)
 		c.first.Until(inOwn+"doctor", "Yes.", "is set to sign what the servers approve")

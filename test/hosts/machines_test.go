@@ -12,16 +12,16 @@ import (
 	"github.com/kubeletca/kubelet-ca/test/vpc"
 )
 
-// TestMachines starts with no AWS at all, and then adds a static entry and instances in two accounts.
+// TestMachines installs from a registry with no AWS at all, and then adds a static entry and instances in two accounts.
 func TestMachines(t *testing.T) {
-	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
+	vpc.Run(t, vpc.Usual, func(v *vpc.VPC) {
 		v.Step("a cluster with no AWS, from a name and one range")
-		c := newClusterOn(v, v.Rack("rack0", vpc.ControlPlane))
+		c := newClusterWithRegistry(v, v.Rack("rack0", vpc.ControlPlane))
 		listed := c.add(c.Rack("gpu1.dc.example", vpc.Worker))
 		c.init()
 		listed.Join()
 		follow(c.first, guide, "cli")
-		c.turnOn(`cidrs: ["192.0.2.0/24"]`, "the chart runs one")
+		c.followReadme(`cidrs: ["192.0.2.0/24"]`, "the chart runs one")
 		follow(c.first, "migrate.md", "preflight")
 		c.awaitDoctor("kubelets", "csrs", "replicas", "sources", "kube-apiserver", "rival-signer", "node-restriction")
 		c.wantNoAWSCalls()
@@ -59,6 +59,20 @@ machines:
 		awaitWithout(c.first, "kubelet-ca nodes list --output json", `"issuer": "kubernetes"`)
 		c.first.Until("grep '\"event\":\"issued' /var/lib/kubelet-ca/audit.jsonl", `"machineSource":"static","node":"`+listed.Name, `"machineSource":"ranges","node":"rack0`)
 	})
+}
+
+// followReadme runs its three commands. proposed is what the values must have.
+func (c *cluster) followReadme(proposed ...string) {
+	commands := strings.ReplaceAll(c.Manual("../README.md", "install"), "YOUR-REGISTRY", c.registry)
+	result := c.fromLaptop("{\n" + commands + "} <<<y\ncat values.yaml")
+	c.T.Log(result.Output())
+	c.Must(result.Succeeds(proposed...))
+	c.awaitVerified()
+	// The workers run only the agent's image.
+	for _, node := range c.nodes {
+		node.Until("ctr --namespace k8s.io images list --quiet", c.registry+"/kubelet-ca-agent@sha256:")
+	}
+	c.first.Until("ctr --namespace k8s.io images list --quiet", c.registry+"/kubelet-ca-server@sha256:")
 }
 
 // wantNoAWSCalls counts on the hosts' AWS endpoints, which every container has, to catch any call.

@@ -3,9 +3,11 @@
 package hosts
 
 import (
+	"runtime"
 	"strconv"
 	"strings"
 
+	"github.com/kubeletca/kubelet-ca/test/lab"
 	"github.com/kubeletca/kubelet-ca/test/vpc"
 )
 
@@ -25,6 +27,8 @@ type cluster struct {
 	// first is the first control-plane host, where the operator works.
 	first *vpc.Machine
 	nodes []*vpc.Machine
+	// registry is where the hosts pull the images from. If it is empty, they import them.
+	registry string
 }
 
 func newCluster(v *vpc.VPC) *cluster { return newClusterOn(v, v.Launch(vpc.ControlPlane)) }
@@ -36,12 +40,24 @@ func newClusterOn(v *vpc.VPC, first *vpc.Machine) *cluster {
 	return c
 }
 
+// newClusterWithRegistry pushes a release. Its hosts get no image of ours in any other way.
+func newClusterWithRegistry(v *vpc.VPC, first *vpc.Machine) *cluster {
+	c := &cluster{VPC: v, registry: vpc.Registry + "/team"}
+	push := []string{"make", "-C", v.Repo, "push", "VERSION=v" + version, "PLATFORMS=linux/" + runtime.GOARCH, "REGISTRY=" + c.registry, "DIST=" + v.Share + "/dist"}
+	v.Must(v.Exec(lab.Command{Args: push, Env: []string{"SSL_CERT_FILE=" + v.StartRegistry(), "MAKEFLAGS="}}).Err())
+	v.Shell("rm " + v.Share + "/dist/*.oci.tar")
+	c.first = c.add(first)
+	return c
+}
+
 func (c *cluster) launch(role vpc.Role) *vpc.Machine { return c.add(c.Launch(role)) }
 
 // add takes in a host that has booted, and gives it the images.
 func (c *cluster) add(m *vpc.Machine) *vpc.Machine {
 	c.nodes = append(c.nodes, m)
-	follow(m, guide, "import")
+	if c.registry == "" {
+		follow(m, guide, "import")
+	}
 	return m
 }
 

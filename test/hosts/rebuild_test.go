@@ -12,7 +12,7 @@ import (
 // TestRebuild makes a cluster without Helm, resets its only control-plane host, and makes another cluster there with the chart.
 // That cluster's CA cannot cross-sign. It is rotated, and then a control-plane host joins.
 func TestRebuild(t *testing.T) {
-	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
+	vpc.Run(t, vpc.Usual, func(v *vpc.VPC) {
 		c := newCluster(v)
 		follow(c.first, guide, "cli")
 		follow(c.first, "agent.md", "agent")

@@ -67,26 +67,27 @@ func (c *cluster) stealActiveKey() thief {
 	}}
 }
 
+// leafFor makes a certificate that a kubelet takes for its own. It would replace one with another subject at once.
+func leafFor(m *vpc.Machine, ca testpki.Pair, edit func(*x509.Certificate)) testpki.Pair {
+	return ca.Leaf(func(cert *x509.Certificate) {
+		cert.Subject = pkix.Name{CommonName: policy.NodePrefix + m.Name, Organization: []string{policy.NodeGroup}}
+		cert.DNSNames = []string{m.Name}
+		cert.IPAddresses = []net.IP{net.ParseIP(m.IP)}
+		edit(cert)
+	})
+}
+
+const forgery = "/tmp/forged.pem"
+
 // forge leaves a certificate for a host and for the server's name in /tmp/forged.pem there, with its chain and key.
 func (t thief) forge(m *vpc.Machine) {
-	leaf := t.ca.Leaf(func(c *x509.Certificate) {
-		// A kubelet replaces a certificate that lacks its own subject.
-		c.Subject = pkix.Name{CommonName: policy.NodePrefix + m.Name, Organization: []string{policy.NodeGroup}}
-		c.DNSNames, c.IPAddresses = []string{m.Name, policy.ServerName}, []net.IP{net.ParseIP(m.IP)}
-	})
-	m.Put("/tmp/forged.pem", string(leaf.CertPEM())+t.cross+string(leaf.KeyPEM()))
+	leaf := leafFor(m, t.ca, func(c *x509.Certificate) { c.DNSNames = append(c.DNSNames, policy.ServerName) })
+	m.Put(forgery, string(leaf.CertPEM())+t.cross+string(leaf.KeyPEM()))
 }
 
 func serveForgery(m *vpc.Machine) {
 	m.Sh("ln -sf /tmp/forged.pem /var/lib/kubelet/pki/kubelet-server-current.pem && systemctl restart kubelet")
-	wantForgeryServed(m)
-}
-
-func wantForgeryServed(m *vpc.Machine) {
-	m.T.Helper()
-	if servedSerial(m) != m.Sh("openssl x509 -noout -serial -in /tmp/forged.pem") {
-		m.T.Fatalf("the kubelet on %s does not serve the forgery", m.Name)
-	}
+	wantServed(m, forgery)
 }
 
 // falseServer is a script in which an agent, with a copy of its state, dials a server that has the forgery.
@@ -107,7 +108,7 @@ func (c *cluster) recoverFromLeak(second *vpc.Machine) {
 	thief.forge(worker)
 	serveForgery(second)
 	c.awaitLogsAndExec()
-	wantForgeryServed(second)
+	wantServed(second, forgery)
 	if said := worker.Sh(falseServer); strings.Contains(said, distrusted) || !strings.Contains(said, "no certificate") {
 		c.T.Errorf("the agent should not be able to tell the false server yet:\n%s", said)
 	}

@@ -12,6 +12,7 @@ import (
 
 const (
 	installReleasedAgent = "dpkg --install released/dist/kubelet-ca-agent_*.deb"
+	runningAgent         = "/proc/$(systemctl show --property MainPID --value kubelet-ca-agent)/exe --version"
 	// These are the release's own programs, whatever package is installed.
 	releasedAgent = "released/dist/kubelet-ca-agent_*_linux_$(dpkg --print-architecture)"
 	releasedCLI   = "released/dist/kubelet-ca_*_linux_$(dpkg --print-architecture)"
@@ -20,7 +21,7 @@ const (
 // TestUpgrade starts from the latest release, as its own manual set it up. It upgrades, rolls back, and upgrades again.
 // Throughout, each kubelet keeps the certificate that the release gave it.
 func TestUpgrade(t *testing.T) {
-	vpc.Run(t, vpc.Newest, func(v *vpc.VPC) {
+	vpc.Run(t, vpc.Usual, func(v *vpc.VPC) {
 		c, second, worker := installRelease(v)
 		wantCertificatesKept := c.noteCertificates()
 
@@ -96,6 +97,12 @@ func (c *cluster) awaitJoinRecords() {
 	}
 }
 
+// shareRelease gives the hosts the latest release's files, in released/dist.
+func shareRelease(v *vpc.VPC) {
+	v.Run("mkdir", v.Share+"/released")
+	v.Run("cp", "--recursive", released.Tree(v.T)+"/dist", v.Share+"/released")
+}
+
 // installRelease makes a cluster of two control-plane hosts and a worker. Each has the release's agent from its first boot.
 func installRelease(v *vpc.VPC) (c *cluster, second, worker *vpc.Machine) {
 	v.Step("a cluster that runs release %s", released.Latest(v.T).Commit)
@@ -103,8 +110,7 @@ func installRelease(v *vpc.VPC) (c *cluster, second, worker *vpc.Machine) {
 	withReleased := func(page, block string) string {
 		return strings.ReplaceAll(v.Manual(page, block), "dist/", "released/dist/")
 	}
-	v.Run("mkdir", v.Share+"/released")
-	v.Run("cp", "--recursive", tree+"/dist", v.Share+"/released")
+	shareRelease(v)
 	c = newCluster(v)
 	second, worker = c.launch(vpc.ControlPlane), c.launch(vpc.Worker)
 	for _, node := range c.nodes {
@@ -128,13 +134,10 @@ func installRelease(v *vpc.VPC) (c *cluster, second, worker *vpc.Machine) {
 // upgradeAgent checks that the new package restarts the agent, and leaves the kubelet alone.
 func upgradeAgent(m *vpc.Machine) {
 	m.T.Helper()
-	const kubelet = "systemctl show --property MainPID kubelet"
-	before := m.Sh(kubelet)
+	wantNoRestart := noteProcess(m, "kubelet")
 	follow(m, "agent.md", "agent")
-	m.Until("/proc/$(systemctl show --property MainPID --value kubelet-ca-agent)/exe --version && kubelet-ca-agent status", version)
-	if after := m.Sh(kubelet); after != before {
-		m.T.Errorf("the upgrade restarted the kubelet on %s", m.Name)
-	}
+	m.Until(runningAgent+" && kubelet-ca-agent status", version)
+	wantNoRestart()
 }
 
 // workSideBySide has the first host's new server and the second's old one share a promotion, and serve both agents.

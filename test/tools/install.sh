@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Installs the programs that a make target needs into $TOOLS_DIR/bin, once for each set of versions.
 #
-#   install.sh lint|compat|e2e|hosts|bench
+#   install.sh lint|compat|e2e|hosts|release-check|bench
 set -euo pipefail
 
 here=$(cd "$(dirname "$0")" && pwd)
 dir=${TOOLS_DIR:?run this through make, or set TOOLS_DIR}
 mkdir -p "$dir/bin"
+PATH=$dir/bin:$PATH
 
 die() {
   echo "install.sh: $*" >&2
@@ -31,14 +32,14 @@ conda() {
   done
 }
 
-# gotools MODULE [FLAG...] builds the tools that a module in this folder pins.
+# gotools MODULE [FLAG...] builds the tools that a module in this folder pins, into $into if that is set.
 gotools() {
   local module=$here/$1 stamp=$dir/$1.installed want
   shift
   want=$(cat "$module/go.mod" "$module/go.sum" | cksum)
   [[ $(cat "$stamp" 2>/dev/null) != "$want" ]] || return 0
   echo "building the tools of ${module#"$here/"}" >&2
-  (cd "$module" && GOBIN=$dir/bin CGO_ENABLED=0 go install -trimpath "$@" tool)
+  (cd "$module" && GOBIN=${into:-$dir/bin} CGO_ENABLED=0 go install -trimpath "$@" tool)
   echo "$want" >"$stamp"
 }
 
@@ -58,15 +59,15 @@ debian() {
   DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$2" >/dev/null
 }
 
-# promtool unpacks that one program from Debian's package, which would otherwise start a server.
-promtool() {
-  [[ -x $dir/bin/promtool ]] || type -P promtool >/dev/null && return
-  command -v apt-get >/dev/null || die "promtool is missing. Install your system's 'prometheus' package and run this again."
+# unpack PROGRAM PACKAGE takes one program out of a Debian package whose installation would start a server or change the kernel's settings.
+unpack() {
+  type -P "$1" >/dev/null && return
+  command -v apt-get >/dev/null || die "$1 is missing. Install your system's '$2' package and run this again."
   local scratch
   scratch=$(mktemp -d)
   apt-get update -qq
-  (cd "$scratch" && apt-get download -qq prometheus 2>/dev/null && dpkg-deb --extract prometheus_*.deb .) || die "could not download the 'prometheus' package"
-  mv "$scratch/usr/bin/promtool" "$dir/bin/promtool"
+  (cd "$scratch" && apt-get download -qq "$2" 2>/dev/null && dpkg-deb --extract ./*.deb .) || die "could not download the '$2' package"
+  mv "$scratch/usr/bin/$1" "$dir/bin/$1"
   rm -rf "$scratch"
 }
 
@@ -124,6 +125,19 @@ kubernetes() {
     etcd=3.4.16 kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3
 }
 
+# newest_kubernetes builds a release that conda-forge lacks, and the etcd that it needs.
+newest_kubernetes() {
+  local into=$dir/kubernetes-newest/bin stamps='-s -w' version minor package
+  version=$(cd "$here/kubernetes" && go list -m -f '{{.Version}}' k8s.io/kubernetes)
+  minor=$(cut --delimiter . --fields 2 <<<"$version")
+  for package in k8s.io/component-base/version k8s.io/client-go/pkg/version; do
+    stamps+=" -X $package.gitVersion=$version -X $package.gitMajor=1 -X $package.gitMinor=$minor"
+  done
+  gotools kubernetes -gcflags=all=-dwarf=false -gcflags='k8s.io/...=-N -l -dwarf=false' -ldflags="$stamps"
+  # Go names etcd after its module.
+  ln -sfn server "$into/etcd"
+}
+
 cluster() {
   debian containerd containerd
   debian openssl openssl
@@ -140,9 +154,18 @@ linters() {
   conda lint 'buf golangci-lint helm' buf=1.66.0 golangci-lint=2.12.2 kubernetes-helm=4.2.0
 }
 
+hosts() {
+  kubernetes
+  addons
+  metrics_server_files
+  unpack docker-registry docker-registry
+  system debian systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,iproute2,iptables,conntrack,mount,procps,busybox-static,curl,openssl,rpm
+}
+
 case ${1:-} in
 lint)
   linters
+  conda actionlint 'actionlint shellcheck' actionlint=1.7.12 shellcheck
   gotools generate
   ;;
 compat)
@@ -154,22 +177,25 @@ compat)
 e2e)
   cluster
   debian systemd-analyze systemd
-  promtool
+  unpack promtool prometheus
+  unpack docker-registry docker-registry
   addons
   cluster_api_files
   virtual_kubelet
   conda moto moto_server moto=5.1.22 flask flask-cors
   ;;
 hosts)
-  kubernetes
+  hosts
+  ;;
+release-check)
+  hosts
   # The oldest release that the chart admits.
   conda kubernetes-oldest '' kubernetes-server=1.30.3 kubernetes-node=1.30.3 kubernetes-client=1.30.3
-  addons
-  metrics_server_files
+  newest_kubernetes
   # Debian's build cannot discover a cluster's nodes.
   conda prometheus prometheus prometheus=2.34.0
+  unpack qemu-aarch64-static qemu-user-static
   release
-  system debian systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,iproute2,iptables,conntrack,mount,procps,busybox-static,curl,openssl
   ;;
 bench)
   cluster
@@ -177,5 +203,5 @@ bench)
   gotools cfssl
   release
   ;;
-*) die "usage: install.sh lint|compat|e2e|hosts|bench" ;;
+*) die "usage: install.sh lint|compat|e2e|hosts|release-check|bench" ;;
 esac

@@ -68,6 +68,7 @@ func (m *Machine) formatDisk() {
 	write("/etc/machine-id", fmt.Sprintf("%x\n", rand.Text()[:16]))
 	write("/etc/hosts", fmt.Sprintf("127.0.0.1 localhost\n%s %s\n%s %s\n", m.IP, m.Name, address(0), ServerName))
 	write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultTimeoutStopSec=5s\nDefaultEnvironment="+strings.Join(awsEndpoints, " ")+"\n")
+	write("/etc/ssl/certs/ca-certificates.crt", string(m.registryCA.CertPEM()))
 	write("/etc/containerd/base-spec.json", m.baseSpec())
 	write("/etc/cni/net.d/10-lab.conflist", fmt.Sprintf(`{"cniVersion": "0.4.0", "name": "pods", "plugins": [
   {"type": "ptp", "ipam": {"type": "host-local", "dataDir": "/run/pod-addresses", "subnet": %q, "routes": [{"dst": "0.0.0.0/0"}]}}]}`, podRange(m.number)))

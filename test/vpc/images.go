@@ -15,11 +15,7 @@ import (
 // ShellImage sleeps, and has busybox.
 const ShellImage = "lab.invalid/pause:lab"
 
-const (
-	imagesFile = "kubernetes-images.tar"
-	// etcdTag tells kubeadm which of etcd's flags it may use.
-	etcdTag = "3.4.16-0"
-)
+const imagesFile = "kubernetes-images.tar"
 
 // layerScript runs in the hosts' root file system, and packs busybox, and iptables with its libraries.
 const layerScript = `
@@ -58,9 +54,9 @@ func (v *VPC) buildImages() {
 	}
 	const registry = "registry.k8s.io/"
 	// kubeadm checks for the pause image of its own release.
-	add(`["busybox", "sleep", "inf"]`, ShellImage, registry+"pause:3.9", registry+"pause:3.10.1")
+	add(`["busybox", "sleep", "inf"]`, ShellImage, registry+"pause:3.9", registry+"pause:3.10.1", registry+"pause:3.10.2")
 	add(`["metrics-server"]`, registry+"metrics-server/metrics-server:v0.8.1")
-	add(`[]`, registry+"etcd:"+etcdTag, registry+"kube-apiserver:"+v.Version, registry+"kube-controller-manager:"+v.Version,
+	add(`[]`, registry+"etcd:"+v.etcdTag, registry+"kube-apiserver:"+v.Version, registry+"kube-controller-manager:"+v.Version,
 		registry+"kube-scheduler:"+v.Version, registry+"kube-proxy:"+v.Version)
 	v.Write(dir+"/manifest.json", string(testpki.Must(json.Marshal(manifest))))
 	v.Run(append([]string{"tar", "--create", "--file", v.Share + "/" + imagesFile, "--directory", dir}, files...)...)

@@ -87,7 +87,10 @@ oomScoreAdj: 0
 failSwapOn: false
 evictionHard: {imagefs.available: 0%%, nodefs.available: 0%%}
 imageGCHighThresholdPercent: 100
-`, m.KubeadmAPI(), m.Version, m.IP, serviceCIDR, etcdTag, token, certificateKey, hostSettings)
+`, m.KubeadmAPI(), m.Version, m.IP, serviceCIDR, m.etcdTag, token, certificateKey, hostSettings)
+	if m.kubernetes == Newest {
+		config += "failCgroupV1: false\n"
+	}
 	// With an election, each restart of kube-apiserver would also cost a restart of these, and a wait for their Leases.
 	m.addControllerFlag("--leader-elect=false")
 	m.Put("/etc/kubernetes/init.yaml", Merge(config, snippets...))

@@ -40,7 +40,8 @@ type Kubernetes string
 
 // The releases that the hosts can run.
 const (
-	Newest Kubernetes = "kubernetes"
+	Usual  Kubernetes = "kubernetes"
+	Newest Kubernetes = "kubernetes-newest"
 	Oldest Kubernetes = "kubernetes-oldest"
 )
 
@@ -55,8 +56,13 @@ type VPC struct {
 
 	// debian is the hosts' root file system, and programs the directory that they see as programsDir.
 	debian, programs string
-	cgroups          cgroups
-	machines         []*Machine
+	kubernetes       Kubernetes
+	// etcdTag tells kubeadm which of etcd's flags it may use.
+	etcdTag string
+	// registryCA signs the registry's certificate, and every host trusts it.
+	registryCA testpki.Pair
+	cgroups    cgroups
+	machines   []*Machine
 }
 
 // Main must be the TestMain of a package that uses a VPC.
@@ -98,13 +104,16 @@ func run(t *testing.T, kubernetes Kubernetes, wait func(), body func(*VPC)) {
 		t.Cleanup(watchMachine(t))
 	}
 	lab.IsolatedAfter(t, wait, func(h *lab.Host) {
-		v := &VPC{Host: h, AWS: awssim.New(awssim.Options{}), Share: h.Dir + "/share", debian: Tool(t, "debian")}
+		v := &VPC{
+			Host: h, AWS: awssim.New(awssim.Options{}), Share: h.Dir + "/share",
+			debian: Tool(t, "debian"), kubernetes: kubernetes, registryCA: testpki.CA("registry"),
+		}
 		h.Must(os.Mkdir(v.Share, 0o755))
 		v.cgroups = testpki.Must(cgroupsOf(t))
 		h.Must(v.cgroups.create())
 		h.Shell("ip link add vpc up type bridge && ip address add " + Gateway + "/24 dev vpc")
 		v.serveAWS()
-		v.gatherPrograms(kubernetes)
+		v.gatherPrograms()
 		v.buildImages()
 		t.Cleanup(v.showFailure)
 		body(v)
@@ -116,23 +125,24 @@ func Tool(t *testing.T, name string) string {
 	t.Helper()
 	path := filepath.Join(os.Getenv("TOOLS_DIR"), name)
 	if _, err := os.Stat(path); err != nil {
-		t.Fatalf("run this through `make hosts`: %v", err)
+		t.Fatalf("run this through `make hosts` or `make release-check`: %v", err)
 	}
 	return path
 }
 
 // gatherPrograms mounts the programs in one directory, so that no host or image needs a copy of them.
-func (v *VPC) gatherPrograms(kubernetes Kubernetes) {
+func (v *VPC) gatherPrograms() {
 	v.programs = v.Dir + "/programs"
 	for _, name := range programs {
 		source := "bin/" + name
-		if strings.HasPrefix(name, "kube") {
-			source = string(kubernetes) + "/" + source
+		if strings.HasPrefix(name, "kube") || (name == "etcd" && v.kubernetes == Newest) {
+			source = string(v.kubernetes) + "/" + source
 		}
 		v.Run("mount", "--bind", "--read-only", Tool(v.T, source), v.Write(filepath.Join(v.programs, name), ""))
 	}
 	version, _, _ := strings.Cut(v.Run(v.programs+"/kubeadm", "version", "--output=short"), "-")
 	v.Version = strings.TrimSpace(version)
+	v.etcdTag = strings.Fields(v.Run(v.programs+"/etcd", "--version"))[2] + "-0"
 }
 
 // serveAWS serves STS and EC2 on one port. On another it serves each host its own metadata, by its address.
